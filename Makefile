@@ -1,0 +1,33 @@
+ENV := .conda
+BIN := $(ENV)/bin
+PYTHON ?= python3
+
+.PHONY: setup demo test lint gpu
+
+setup: $(ENV)/.installed
+
+demo: setup
+	$(BIN)/python demo/demo.py --input demo/images --output output/demo
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu: setup
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU found')"
+	$(BIN)/python -m pytest tests/test_cuda.py
+	$(BIN)/python -m benchmarks.speed
+
+$(ENV)/.created:
+	$(PYTHON) -m pip install --quiet --upgrade --target .bootstrap py-rattler
+	PYTHONPATH=.bootstrap $(PYTHON) tools/create_env.py $(ENV)
+	rm -r .bootstrap
+	touch $@
+
+$(ENV)/.installed: $(ENV)/.created setup.py
+	$(BIN)/python -m pip install --quiet --editable ".[onnx,dev]"
+	touch $@

@@ -1,0 +1,2 @@
+class InputError(ValueError):
+    """A mistake in what the user gave. The commands print its message with no traceback."""

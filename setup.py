@@ -1,0 +1,31 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# Detectron2 is a peer dependency: it is not on PyPI, so it cannot be listed here.
+setup(
+    name="relation-rcnn",
+    version="0.1.0",
+    description="Relation Networks for Object Detection, as a Detectron2 extension",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["relation_rcnn*"]), "relation_rcnn.configs"],
+    package_dir={"relation_rcnn.configs": "configs"},
+    package_data={"relation_rcnn": ["weights/*"], "relation_rcnn.configs": ["**/*.yaml"]},
+    install_requires=[
+        "torch>=2.4",
+        "torchvision",
+        "fvcore",
+        "pycocotools",
+        "opencv-python",
+        "timm",
+        "defusedxml",
+        "matplotlib",
+        "tensorboard",
+        "tqdm",
+    ],
+    extras_require={"onnx": ["onnx", "onnxruntime"], "dev": ["pytest", "ruff", "mypy"]},
+    entry_points={"console_scripts": ["relation-rcnn = relation_rcnn.cli:main"]},
+)

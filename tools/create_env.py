@@ -1,0 +1,29 @@
+"""Create a conda environment with Detectron2 and PyTorch from conda-forge.
+
+Run by the Makefile with py-rattler on the path, so that no conda installation is needed.
+"""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+
+from rattler import VirtualPackage, install, solve
+
+
+def has_gpu() -> bool:
+    smi = shutil.which("nvidia-smi")
+    return smi is not None and subprocess.run([smi, "-L"], capture_output=True).returncode == 0
+
+
+async def create(prefix: str) -> None:
+    build = "cuda" if has_gpu() else "cpu"
+    specs = ["python 3.12.*", "pip", f"detectron2 0.6.* {build}*", f"pytorch * {build}*"]
+    specs += ["torchvision", "py-opencv"]
+    print(f"Installing Detectron2 and PyTorch ({build} builds) into {prefix}", flush=True)
+    records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    asyncio.run(create(sys.argv[1]))
