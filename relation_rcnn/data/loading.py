@@ -1,0 +1,144 @@
+"""From a path to a checked dataset: choose the reader, read, check and split."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from ..errors import InputError
+from . import coco, voc, yolo
+from .check import check_split, settle_keypoints, settle_masks
+from .dataset import Dataset, Labels, Record
+from .files import Tree, fold, suffix
+from .splits import arrange, hold_out
+from .yolo_config import YAML_SUFFIXES
+
+_READERS = {"coco": coco, "yolo": yolo, "voc": voc}  # in order of preference
+_TITLES = {"coco": "COCO JSON", "yolo": "YOLO", "voc": "Pascal VOC XML"}
+FORMATS = tuple(_READERS)
+_DEFECTS_IN_AN_ERROR = 20
+
+
+def load_dataset(
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    seed: int = 0,
+    keypoints: bool = False,
+) -> Dataset:
+    """Read and check a dataset, or raise an `InputError` that lists its fatal defects.
+
+    Args:
+        path: a dataset's folder, a YOLO data.yaml, or one COCO JSON file, which is left unsplit.
+        format: "coco", "yolo" or "voc"; by default the first of these that the folder holds.
+        seed: chooses the validation images where the data has none.
+        keypoints: prefer COCO's person_keypoints_*.json to its instances_*.json.
+    """
+    dataset = inspect_dataset(path, format, seed=seed, keypoints=keypoints)
+    fatal = [defect for defect in dataset.defects if defect.fatal]
+    if fatal:
+        lines = [f"  {defect}" for defect in fatal[:_DEFECTS_IN_AN_ERROR]]
+        if len(fatal) > len(lines):
+            lines.append(f"  and {len(fatal) - len(lines):,} more: `relation-rcnn check` lists all")
+        raise InputError(
+            "\n".join([f"{path} cannot be used as {_TITLES[dataset.format]}:", *lines])
+        )
+    return dataset
+
+
+def inspect_dataset(
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    seed: int = 0,
+    keypoints: bool = False,
+) -> Dataset:
+    """As `load_dataset`, but fatal defects are returned in `Dataset.defects`, not raised."""
+    path = os.path.abspath(os.path.expanduser(path))
+    tree, format, files, note = _choose(path, format)
+    labels = _READERS[format].read(tree, files, keypoints)
+    samples, names = arrange(labels)
+    splits = {split: check_split(samples.pop(split), labels) for split in list(samples)}
+    records = [record for split in splits.values() for record in split]
+    has_masks, keypoint_names = settle_masks(records, labels), settle_keypoints(records, labels)
+    if not any(defect.fatal for defect in labels.defects):
+        whole = suffix(path) != ".json" or os.path.isdir(path)
+        _check_coverage(path, splits, names, labels, whole)
+        if whole and "train" in splits and "val" not in splits:
+            splits = _with_validation(splits, seed, labels)
+    harmless = Counter(defect.kind for defect in labels.defects if not defect.fatal)
+    return Dataset(
+        root=Path(tree.root),
+        format=format,
+        classes=labels.classes,
+        categories=labels.categories,
+        splits=splits,
+        has_masks=has_masks,
+        keypoint_names=keypoint_names,
+        notes=[note, *labels.notes, *(f"{count:,} x {kind}" for kind, count in harmless.items())],
+        source_names={split: names.get(split, split) for split in splits},
+        defects=labels.defects,
+    )
+
+
+def _choose(path: str, format: str | None) -> tuple[Tree, str, list[str], str]:
+    """The dataset's files, its format, that reader's label files, and a note on the choice."""
+    if format not in (None, *FORMATS):
+        raise InputError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist")
+    if os.path.isdir(path):
+        tree = Tree(path)
+        found = {name: _READERS[name].find(tree) for name in ([format] if format else FORMATS)}
+    else:
+        folder = os.path.dirname(path)
+        in_annotations = fold(os.path.basename(folder)) == "annotations"
+        tree = Tree(os.path.dirname(folder) if in_annotations else folder)
+        own = {".json": "coco", **dict.fromkeys(YAML_SUFFIXES, "yolo")}.get(suffix(path))
+        if own is None:
+            raise InputError(f"{path} is not a folder, a COCO JSON file or a YOLO data.yaml")
+        if format not in (None, own):
+            raise InputError(f"{path} is {_TITLES[own]}, but the format asked for is {format}")
+        found = {own: [path]}
+    present = [name for name, files in found.items() if files]
+    if not present:
+        wanted = " or ".join(_TITLES[name] for name in found)
+        raise InputError(f"found no {wanted} labels in {path}")
+    format, *others = present
+    note = f"Read {path} as {_TITLES[format]}."
+    for other in others:
+        note += f" It also holds {_TITLES[other]}: --format {other} takes that."
+    return tree, format, found[format], note
+
+
+def _check_coverage(
+    path: str, splits: dict[str, list[Record]], names: dict[str, str], labels: Labels, whole: bool
+) -> None:
+    """Report splits with nothing in them, and classes that training would never see."""
+    used = {
+        split: {a["category_id"] for record in records for a in record["annotations"]}
+        for split, records in splits.items()
+    }
+    if not any(splits.values()):
+        labels.fail("no images", path, "found none that the labels refer to")
+    elif whole and "train" in splits and not used["train"]:
+        labels.fail("no boxes", path, "the training split has none")
+    elif "train" in splits:
+        unseen = sorted(set().union(*used.values()) - used["train"])
+        if unseen:
+            listed = ", ".join(labels.classes[index] for index in unseen)
+            labels.notes.append(f"These classes have boxes, but none in train: {listed}.")
+    labels.notes += [f"The split {names[s]} has no boxes." for s in splits if not used[s]]
+
+
+def _with_validation(
+    splits: dict[str, list[Record]], seed: int, labels: Labels
+) -> dict[str, list[Record]]:
+    train, val = hold_out(splits.pop("train"), seed)
+    if not val:
+        labels.notes.append("There is no validation split, and too few images to make one.")
+        return {"train": train, **splits}
+    labels.notes.append(
+        f"There is no validation split, so {len(val):,} of the {len(train) + len(val):,} "
+        f"training images were held out as one (seed {seed})."
+    )
+    return {"train": train, "val": val, **splits}
