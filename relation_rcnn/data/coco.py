@@ -41,6 +41,14 @@ def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
     files = [path for path in files if stem(path).startswith(_KEYPOINTS) == keypoints] or files
     splits = {path: split_in([*tree.relative(path)[:-1], stem(path)]) for path in files}
     training = {path for path in files if canonical_split(splits[path]) in ("train", "trainval")}
+    if len({name[-4:] for name in splits.values() if re.search(r"20\d\d$", name)}) > 1:
+        detail = "they share images across splits, so keep one year's JSON files in this folder"
+        labels.fail("several releases of COCO", tree.root, detail)
+        return labels
+    for split in dict.fromkeys(splits.values()):
+        merged = [path for path in files if splits[path] == split]
+        if len(merged) > 1 and (split or not training):
+            labels.notes.append(f"Merged {', '.join(merged)} into one split.")
     # The training file goes first, because it sets the order of the classes.
     for path in sorted(files, key=lambda path: path not in training):
         split = splits[path] or (_own_name(tree, path) if training else "")
@@ -163,19 +171,19 @@ def _image_folder(tree: Tree, path: str, split: str, names: list[str]) -> str:
         for child in children
         if own & {os.path.basename(child), canonical_split(split_in(parts(child)[-1:]))} - {""}
     ]
-    # With no split of its own, a file may label any folder but another split's.
-    others = [child for child in children if not split_in(parts(child)[-1:])]
+    # Never another split's folder: its images may have the same names.
+    others = [child for child in children if not (split and split_in(parts(child)[-1:]))]
     nested = [tree.find(child, parts(name)) for child in of_split for name in _IMAGE_FOLDERS]
     near = plain[: len(_IMAGE_FOLDERS)] if here != tree.root else []
     folders = [f for f in dict.fromkeys([*near, *nested, *plain, *others]) if f]
     probes = names[:: max(1, len(names) // 50)]
-    return max(
-        folders,
-        key=lambda folder: (
-            sum(tree.locate(folder, name) is not None for name in probes),
-            bool(tree.listing(folder).images),
-        ),
-    )
+
+    def score(folder: str) -> tuple[int, int, bool]:
+        found = {tree.locate(folder, name) for name in probes} - {None}
+        as_written = sum(tree.find(folder, parts(name)) is not None for name in probes)
+        return len(found), as_written, bool(found or tree.listing(folder).images)
+
+    return max(folders, key=score)
 
 
 def _box(annotation: dict[str, Any], name: str) -> Box:

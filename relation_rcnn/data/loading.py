@@ -9,7 +9,7 @@ from . import coco, voc, yolo
 from .check import check_split, settle_keypoints, settle_masks
 from .dataset import Dataset, Labels, Record
 from .files import Tree, fold, suffix
-from .splits import arrange, hold_out
+from .splits import arrange, hold_out, is_split
 from .yolo_config import YAML_SUFFIXES
 
 _READERS = {"coco": coco, "yolo": yolo, "voc": voc}  # in order of preference
@@ -39,9 +39,8 @@ def load_dataset(
         lines = [f"  {defect}" for defect in fatal[:_DEFECTS_IN_AN_ERROR]]
         if len(fatal) > len(lines):
             lines.append(f"  and {len(fatal) - len(lines):,} more: `relation-rcnn check` lists all")
-        raise InputError(
-            "\n".join([f"{path} cannot be used as {_TITLES[dataset.format]}:", *lines])
-        )
+        title = f"the dataset has fatal defects. {dataset.notes[0]}"
+        raise InputError("\n".join([title, *lines]))
     return dataset
 
 
@@ -90,15 +89,14 @@ def _choose(path: str, format: str | None) -> tuple[Tree, str, list[str], str]:
         tree = Tree(path)
         found = {name: _READERS[name].find(tree) for name in ([format] if format else FORMATS)}
     else:
-        folder = os.path.dirname(path)
-        in_annotations = fold(os.path.basename(folder)) == "annotations"
-        tree = Tree(os.path.dirname(folder) if in_annotations else folder)
         own = {".json": "coco", **dict.fromkeys(YAML_SUFFIXES, "yolo")}.get(suffix(path))
         if own is None:
             raise InputError(f"{path} is not a folder, a COCO JSON file or a YOLO data.yaml")
         if format not in (None, own):
             raise InputError(f"{path} is {_TITLES[own]}, but the format asked for is {format}")
-        found = {own: [path]}
+        above, name = os.path.split(os.path.dirname(path))
+        nested = own == "coco" and (fold(name) == "annotations" or is_split(name))
+        tree, found = Tree(above if nested else os.path.dirname(path)), {own: [path]}
     present = [name for name, files in found.items() if files]
     if not present:
         wanted = " or ".join(_TITLES[name] for name in found)

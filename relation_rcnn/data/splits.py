@@ -81,7 +81,7 @@ def _identity(sample: Sample) -> str:
     """The same for a file and a link to it."""
     try:
         status = os.stat(sample.image)
-    except OSError:
+    except (OSError, ValueError):
         return sample.image
     return f"{status.st_dev}:{status.st_ino}" if status.st_ino else sample.image
 

@@ -35,6 +35,8 @@ def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
                 samples.append(_sample(tree, path, document, places[os.path.dirname(path)]))
             else:
                 labels.warn("XML that is not Pascal VOC (left out)", path, f"<{document.tag}>")
+    if not samples and not any(defect.fatal for defect in labels.defects):
+        labels.fail("not Pascal VOC", files[0], "its root element should be <annotation>")
     unread = {fold(stem(defect.file)) for defect in labels.defects}
     labelled = {sample.image for sample in samples}
     samples += [

@@ -1,0 +1,35 @@
+"""Check a dataset: its classes, counts, crowding and every defect."""
+
+import argparse
+import json
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", required=True, help="a dataset's folder, a YOLO data.yaml or a COCO JSON file"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("coco", "yolo", "voc"),
+        help="the labels to read where the folder holds more than one kind",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--output",
+        default="output/check",
+        help="the folder for pictures of sample labels (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..data import inspect_dataset, report
+
+    dataset = inspect_dataset(args.data, args.format)
+    if args.json:
+        print(json.dumps(report.summarize(dataset), indent=2))
+    else:
+        print(report.as_text(dataset))
+    if report.draw_samples(dataset, Path(args.output)) and not args.json:
+        print(f"\nDrew sample labels in {args.output}")
+    return int(any(defect.fatal for defect in dataset.defects))

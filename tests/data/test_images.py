@@ -1,0 +1,88 @@
+import cv2
+import numpy as np
+import pytest
+from builders import build
+from PIL import Image, ImageOps
+
+from relation_rcnn.data import load_dataset, read_image
+from relation_rcnn.data.drawing import class_color, draw_boxes
+from relation_rcnn.errors import InputError
+
+NOISE = np.random.default_rng(0).integers(0, 256, (24, 40, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    "mode, suffix",
+    [("RGB", "JPG"), ("CMYK", "jpg"), ("RGBA", "png"), ("P", "png"), ("RGB", "tif")],
+)
+def test_colour_modes(tmp_path, mode, suffix):
+    path = tmp_path / f"猫 é.{suffix}"
+    Image.new("RGB", (8, 4), (204, 102, 0)).convert(mode).save(path)
+    image = read_image(path)
+    assert (image.shape, image.dtype) == ((4, 8, 3), np.uint8)
+    assert image[0, 0].tolist() == pytest.approx([0, 102, 204], abs=3)
+
+
+@pytest.mark.parametrize(
+    "pixels, suffix",
+    [
+        (np.full((4, 8), 100, np.uint8), "jpg"),
+        (np.full((4, 8), 100 * 257, np.uint16), "png"),
+        (np.full((4, 8), 100 * 257, np.uint16), "tif"),
+        (np.full((4, 8, 3), 100 * 257, np.uint16), "png"),
+    ],
+)
+def test_grey_and_16_bits(tmp_path, pixels, suffix):
+    cv2.imwrite(str(tmp_path / f"a.{suffix}"), pixels)
+    assert np.array_equal(read_image(tmp_path / f"a.{suffix}"), np.full((4, 8, 3), 100))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(tmp_path, suffix, orientation):
+    build(tmp_path, "yolo", {"val": {f"a.{suffix}": [("cat", 0, 0, 8, 8)]}})
+    path, exif = tmp_path / f"images/val/a.{suffix}", Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(NOISE).save(path, exif=exif)
+    with Image.open(path) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))[..., ::-1]
+    assert np.array_equal(read_image(path), expected)
+    (record,) = load_dataset(tmp_path).splits["val"]
+    assert (record["height"], record["width"]) == expected.shape[:2]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "webp"])
+def test_missing_and_truncated(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    with pytest.raises(InputError, match=f"a.{suffix}: missing image"):
+        read_image(path)
+    Image.fromarray(NOISE).save(path)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=f"a.{suffix}: corrupt image"):
+        read_image(path)
+
+
+def test_bytes_after_a_jpeg_do_no_harm(tmp_path):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(NOISE).save(path)
+    clean = read_image(path)
+    path.write_bytes(path.read_bytes() + b"a phone's trailer")
+    assert np.array_equal(read_image(path), clean)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_500, 60_000])
+def test_the_pixel_limit_needs_only_the_header(tmp_path, side):
+    (tmp_path / "a.pgm").write_text(f"P5 {side} {side} 255\n")
+    with pytest.raises(InputError, match="a.pgm: image too large.*150,000,000"):
+        read_image(tmp_path / "a.pgm")
+
+
+def test_draw_boxes():
+    image = np.zeros((100, 200, 3), np.uint8)
+    drawn = draw_boxes(image, [[50, 40, 150, 90]], ["ёж"], [3])
+    assert not image.any() and not drawn[45:85, 55:145].any()
+    assert tuple(drawn[90, 100]) == class_color(3)
+    assert not np.array_equal(drawn, draw_boxes(image, [[50, 40, 150, 90]], ["жё"], [3]))
+    assert not draw_boxes(image, [], [], []).any()
+    assert draw_boxes(image[:3, :3], [[-9, -9, 1e9, 5]], ["long name"], [0]).shape == (3, 3, 3)
