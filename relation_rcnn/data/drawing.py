@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import matplotlib
 import numpy as np
+from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
@@ -45,15 +46,36 @@ def draw_boxes(
     return canvas
 
 
+@lru_cache(maxsize=1024)
+def _font_file(characters: frozenset[str]) -> str:
+    """DejaVu Sans or, for characters that it lacks (as Chinese), a system font that has them."""
+    default = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+    if not characters or _covers(default, characters):
+        return default
+    from matplotlib.font_manager import findSystemFonts  # slow to import
+
+    fonts = (path for path in sorted(findSystemFonts()) if _covers(path, characters))
+    return next(fonts, default)
+
+
+def _covers(path: str, characters: frozenset[str]) -> bool:
+    try:
+        font = FT2Font(path)
+    except (OSError, RuntimeError):
+        return False
+    return font.scalable and all(font.get_char_index(ord(char)) for char in characters)
+
+
 @lru_cache(maxsize=16)
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
 
 
 @lru_cache(maxsize=512)
 def _tag(text: str, color: Color, size: int) -> np.ndarray:
     """A label as BGR pixels: black or white text, whichever shows better on `color`."""
-    font, margin = _font(size), max(2, size // 5)
+    font = _font(_font_file(frozenset(char for char in text if not char.isascii())), size)
+    margin = max(2, size // 5)
     tag = Image.new(
         "RGB", (round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())), color
     )

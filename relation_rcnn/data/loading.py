@@ -125,6 +125,8 @@ def _check_coverage(
         if unseen:
             listed = ", ".join(labels.classes[index] for index in unseen)
             labels.notes.append(f"These classes have boxes, but none in train: {listed}.")
+    elif whole:
+        labels.notes.append("There is no train split: this data can only be evaluated.")
     labels.notes += [f"The split {names[s]} has no boxes." for s in splits if not used[s]]
 
 
