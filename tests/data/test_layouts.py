@@ -253,3 +253,21 @@ def test_public_datasets(real_data, name, classes, sizes):
     dataset = load_dataset(real_data / name)
     assert len(dataset.classes) == classes
     assert [len(records) for records in dataset.splits.values()] == sizes
+
+
+@pytest.mark.parametrize(
+    "format, images, labels",
+    [
+        ("coco", "images/default", "annotations/instances_default.json"),
+        ("yolo", "images", "labels"),
+        ("voc", "JPEGImages", "Annotations"),
+        ("voc", ".", "."),
+    ],
+)
+def test_layouts_with_no_splits(tmp_path, format, images, labels):
+    write_images(tmp_path / images, TRAIN | VAL)
+    WRITERS[format](tmp_path / labels, TRAIN | VAL)
+    write(tmp_path / "classes.txt", "cat\ndog")
+    write(tmp_path / "ImageSets/Main/default.txt", "a\nb\nc\nd")
+    made = contents(load_dataset(tmp_path))
+    assert len(made["val"]) == 1 and made["train"] | made["val"] == TRAIN | VAL
