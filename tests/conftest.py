@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+os.environ["HF_HUB_OFFLINE"] = "1"  # no test downloads anything
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +14,18 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the public datasets are not here: set RELATION_RCNN_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    from support import write_shapes
+
+    return write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def detector():
+    """The bundled model."""
+    from relation_rcnn import Detector
+
+    return Detector(opts=["MODEL.PRECISION", "float32", "MODEL.DEVICE", "cpu"])

@@ -1,0 +1,36 @@
+"""The `relation-rcnn` command. Each subcommand imports its heavy parts only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from . import check, evaluate, export, predict, train, upgrade
+from .common import add_shared_arguments, guarded
+
+COMMANDS = {
+    "predict": predict,
+    "train": train,
+    "eval": evaluate,
+    "check": check,
+    "upgrade": upgrade,
+    "export": export,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="relation-rcnn", description="Relation Networks for Object Detection, on Detectron2."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        module.add_arguments(subparser)
+        add_shared_arguments(subparser)
+    # In two steps, because argparse cannot mix flags into positionals under a subcommand.
+    if not words or words[0] not in COMMANDS:
+        parser.parse_args(words[:1])
+    args = subparsers.choices[words[0]].parse_intermixed_args(words[1:])
+    return guarded(partial(COMMANDS[words[0]].run, args))

@@ -1,0 +1,176 @@
+"""Ours against each baseline, timed in turns: python -m benchmarks.speed [--data DIR] [PART...]"""
+
+import argparse
+import itertools
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data.detection_utils import read_image as stock_read_image
+from detectron2.engine import DefaultPredictor, DefaultTrainer
+from detectron2.modeling import build_model
+from detectron2.utils.events import EventStorage
+from detectron2.utils.visualizer import Visualizer
+
+from relation_rcnn import Detector
+from relation_rcnn.data import read_image
+from relation_rcnn.engine.checkpoints import read_checkpoint
+from relation_rcnn.engine.configs import FPN, TINY
+from relation_rcnn.engine.datasets import Datasets
+from relation_rcnn.engine.prediction import predict
+from relation_rcnn.engine.sources import find_sources
+from relation_rcnn.engine.speed import autocast, choose_precision
+from relation_rcnn.engine.trainer import Trainer
+from relation_rcnn.engine.weights import load_for_training
+from relation_rcnn.layers import DuplicateRemoval, RelationModule
+from relation_rcnn.modeling import LearnedNMS, SoftNMS
+
+from . import authors, crowds, subjects
+from .subjects import STOCK, config
+from .timing import DEVICE, Cost, hardware, header, race, row
+
+
+def report(what: str, baseline: Cost, ours: Cost, per: int = 1) -> None:
+    times = (f"{cost.ms / per:.1f}" for cost in (baseline, ours))
+    row(what, *times, f"**{baseline.ms / ours.ms:.2f}x**", f"{baseline.mb:.0f}", f"{ours.mb:.0f}")
+
+
+def layers() -> None:
+    modules = [RelationModule(1024).to(DEVICE) for _ in range(2)]
+    features, boxes = torch.randn(1000, 1024, device=DEVICE), subjects.clustered_boxes(1000)
+
+    def plain(count: int) -> torch.Tensor:
+        x, embedding = features, authors.pair_embedding(boxes)  # shared, as in their release
+        for module in modules[:count]:
+            x = authors.relation(module, x, embedding)
+        return x
+
+    def fast(count: int) -> torch.Tensor:
+        x = features
+        for module in modules[:count]:
+            x = module(x, boxes)
+        return x
+
+    with torch.no_grad():
+        for count, what in ((1, "One relation module"), (2, "The head's two modules")):
+            costs = race({"plain": partial(plain, count), "fast": partial(fast, count)})
+            report(f"{what}, N = 1,000, against the authors' order", *costs.values())
+    steps = {"plain": lambda: plain(2).sum().backward(), "fast": lambda: fast(2).sum().backward()}
+    report("The same two, forward and backward", *race(steps, 3).values())
+
+    scene = subjects.predictions(1000, 80)
+    paper = DuplicateRemoval(1024, **authors.SETTINGS).to(DEVICE)
+    contenders = {
+        "paper": lambda: authors.duplicate_removal(paper, scene.boxes[:, 0], *scene[1:3]),
+        "soft": partial(SoftNMS(score_threshold=0.01), scene),
+        "learned": partial(LearnedNMS(feature_dim=1024).to(DEVICE).eval(), scene),
+    }
+    with torch.no_grad():
+        costs = race(contenders, 9)
+    report("`LearnedNMS`, 80 classes, against the authors' form", costs["paper"], costs["learned"])
+    report("The same, against our `SoftNMS`", costs["soft"], costs["learned"])
+
+
+def stock_in_half_precision(cfg: CfgNode) -> Callable[[np.ndarray], object]:
+    """What a stock user gets from channels-last and autocast alone."""
+    predictor = DefaultPredictor(cfg)
+    predictor.model.to(memory_format=torch.channels_last)
+    return autocast(torch.device(DEVICE), choose_precision(cfg))(predictor)
+
+
+def inference(name: str, file: str, weights: str | None, files: list[str]) -> None:
+    images, stock_cfg = [read_image(path) for path in files], config(file, weights, STOCK)
+    predictors = {
+        "stock": DefaultPredictor(stock_cfg),
+        "half": stock_in_half_precision(stock_cfg),
+        "ours": Detector(weights, file),
+        "float32": Detector(weights, file, opts=["MODEL.PRECISION", "float32"]),
+    }
+    costs = race({k: partial(lambda p: [p(i) for i in images], p) for k, p in predictors.items()}, 3)
+    for key, what in (
+        ("ours", f"`Detector`, {name}, against `DefaultPredictor`"),
+        ("float32", "The same in float32"),
+        ("half", "Stock with autocast and channels-last, against stock"),
+    ):
+        report(what, costs["stock"], costs[key], len(images))
+
+
+def folder(name: str, file: str, weights: str | None, files: list[str], scratch: Path) -> None:
+    stock, detector = DefaultPredictor(config(file, weights, STOCK)), Detector(weights, file)
+    stock.model.roi_heads.box_predictor.test_score_thresh = 0.5  # as its demo sets it
+
+    def demo_loop() -> None:
+        for path in files:
+            image = stock_read_image(path, format="BGR")
+            found = stock(image)["instances"].to("cpu")
+            drawn = Visualizer(image[:, :, ::-1]).draw_instance_predictions(found)
+            drawn.save(str(scratch / Path(path).name))
+
+    def ours() -> None:
+        predict(detector, find_sources(files, scratch / "ours"), scratch / "ours")
+
+    costs = race({"stock": demo_loop, "ours": ours}, 2)
+    report(f"`predict` on a folder, {name}, against the demo loop", *costs.values(), len(files))
+
+
+def training(name: str, file: str, weights: str | None, data: Path, scratch: Path) -> None:
+    shared = {"DATASETS.ROOT": str(data), "OUTPUT_DIR": str(scratch), "SOLVER.IMS_PER_BATCH": 2}
+    cfg = config(file, weights, shared | {"DATALOADER.NUM_WORKERS": 0})
+    splits = Datasets(cfg).train()
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(splits[0].classes)
+    stock_cfg = cfg.clone()
+    stock_cfg.merge_from_list([word for pair in STOCK.items() for word in pair])
+    stock_cfg.DATASETS.TRAIN = (splits[0].register(),)
+    ours = Trainer(cfg, build_model(cfg), splits, [])
+    batch = next(iter(ours.data_loader))
+    ours.data_loader = itertools.repeat(batch)
+
+    class OnOneBatch(DefaultTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg: CfgNode) -> object:
+            return itertools.repeat(batch)
+
+    trainers = {"stock": OnOneBatch(stock_cfg), "ours": ours}
+    for trainer in trainers.values():
+        load_for_training(trainer.model, read_checkpoint(cfg.MODEL.WEIGHTS))
+    with EventStorage():
+        costs = race({key: trainer.run_step for key, trainer in trainers.items()}, 3)
+    report(f"A training step, {name}, against `DefaultTrainer`", *costs.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="layers, inference, folder, training; default: all")
+    parser.add_argument("--data", type=Path, help="a dataset; default: generated images")
+    parser.add_argument("--r50-weights", help="trained R50-FPN weights; default: seeded ones")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    print(hardware())
+    header("What", "Baseline, ms", "Ours, ms", "Speed-up", "Baseline, MB", "Ours, MB")
+    parts = args.parts or ["layers", "inference", "folder", "training"]
+    if "layers" in parts:
+        layers()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        data = args.data or crowds.write_dataset(scratch / "data", {"train": 4, "val": 24}, (3, 10))
+        records = Datasets(config(TINY, None, {"DATASETS.ROOT": str(data)})).test()[0].records
+        files = [record["file_name"] for record in records]
+        r50 = args.r50_weights or subjects.stand_in_r50(read_image(files[0]), scratch / "r50.pth")
+        for model, count in ((("R50-FPN", FPN, r50), 3), (("tiny", TINY, None), 24)):
+            if "inference" in parts:
+                inference(*model, files[:count])
+            if "folder" in parts:
+                folder(*model, files[:count], scratch)
+            if "training" in parts:
+                training(*model, data, scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,4 @@
+_BASE_: deformable.yaml
+MODEL:
+  ROI_BOX_HEAD:
+    NAME: RelationBoxHead

@@ -1,0 +1,4 @@
+_BASE_: deformable_relation.yaml
+MODEL:
+  POSTPROCESSOR:
+    NAME: LearnedNMS

@@ -1,0 +1,28 @@
+# The baseline: ResNet-101 with a dilated res5, a 2fc head and Soft-NMS.
+_BASE_: base.yaml
+MODEL:
+  BACKBONE:
+    NAME: build_reduced_resnet_backbone
+  RESNETS:
+    OUT_FEATURES: [res4, res5]
+    RES5_DILATION: 2
+  ANCHOR_GENERATOR:
+    SIZES: [[64, 128, 256, 512]]
+  RPN:
+    IN_FEATURES: [res4]
+    CONV_DIMS: [512]
+    PRE_NMS_TOPK_TRAIN: 6000
+    POST_NMS_TOPK_TRAIN: 300
+    POST_NMS_TOPK_TEST: 300
+  ROI_HEADS:
+    IN_FEATURES: [reduced]
+    BATCH_SIZE_PER_IMAGE: 128
+  POSTPROCESSOR:
+    LEARNED_NMS:
+      CANDIDATES_PER_CLASS: 100
+      CANDIDATE_THRESH: 0.01
+INPUT:
+  MIN_SIZE_TRAIN: (600,)
+  MIN_SIZE_TEST: 600
+SOLVER:
+  BASE_LR: 0.002

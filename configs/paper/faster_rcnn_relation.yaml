@@ -1,0 +1,4 @@
+_BASE_: faster_rcnn.yaml
+MODEL:
+  ROI_BOX_HEAD:
+    NAME: RelationBoxHead

@@ -1,0 +1,4 @@
+_BASE_: faster_rcnn_relation.yaml
+MODEL:
+  POSTPROCESSOR:
+    NAME: LearnedNMS

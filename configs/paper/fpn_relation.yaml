@@ -1,0 +1,4 @@
+_BASE_: fpn.yaml
+MODEL:
+  ROI_BOX_HEAD:
+    NAME: RelationBoxHead

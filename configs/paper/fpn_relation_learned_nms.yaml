@@ -1,0 +1,4 @@
+_BASE_: fpn_relation.yaml
+MODEL:
+  POSTPROCESSOR:
+    NAME: LearnedNMS

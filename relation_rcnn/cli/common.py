@@ -1,0 +1,82 @@
+"""What the commands and the scripts share: flags, and how a run ends."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import MISSING_DETECTRON2
+from ..data import FORMATS
+from ..errors import InputError, Interrupted
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weights", metavar="FILE", help="a checkpoint")
+    parser.add_argument(
+        "--config-file", metavar="FILE", help="default: the checkpoint's own config"
+    )
+    if parser.get_default("inputs") is None:
+        parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="DIR", help="a COCO JSON, YOLO or Pascal VOC dataset")
+    parser.add_argument("--format", choices=FORMATS, help="for a folder that holds more than one")
+
+
+def add_class_names_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--class-names",
+        nargs="+",
+        metavar="NAMES",
+        help="for weights that carry none: a,b,c or a text file with one name a line",
+    )
+
+
+def class_names(args: argparse.Namespace) -> list[str] | None:
+    words = args.class_names or []
+    if len(words) == 1 and words[0].lower().endswith((".txt", ".names")):
+        try:
+            lines = Path(words[0]).read_text(encoding="utf-8-sig").splitlines()
+        except UnicodeDecodeError:
+            raise InputError(f"{words[0]} is not UTF-8 text. Save it as UTF-8.") from None
+        return [line.strip() for line in lines if line.strip()]
+    return comma_separated(words) or None
+
+
+def comma_separated(words: list[str] | None) -> list[str]:
+    return [name.strip() for word in words or [] for name in word.split(",") if name.strip()]
+
+
+def as_overrides(**flags: object) -> list[str]:
+    """The config overrides that stand for the flags that were given."""
+    keys = {
+        "data": "DATASETS.ROOT",
+        "format": "DATASETS.FORMAT",
+        "output": "OUTPUT_DIR",
+        "seed": "SEED",
+        "masks": "MODEL.MASK_ON",
+    }
+    given = {keys[flag]: value for flag, value in flags.items() if value is not None}
+    return [str(word) for pair in given.items() for word in pair]
+
+
+def guarded(run: Callable[[], int]) -> int:
+    """Run a command, and turn what a user can cause into a message and an exit status."""
+    # Detectron2 0.6 calls PyTorch in ways that are deprecated; users can do nothing about it.
+    warnings.filterwarnings("ignore", message="torch.meshgrid|pkg_resources|.*torch.cuda.amp")
+    try:
+        return run()
+    except (InputError, OSError) as error:
+        message, status = f"Error: {error}", 1
+    except ModuleNotFoundError as error:
+        if error.name != "detectron2":
+            raise
+        message, status = f"Error: {MISSING_DETECTRON2}", 1
+    except Interrupted as stop:
+        message, status = str(stop), 128 + stop.signal_number
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 130
+    print(message, file=sys.stderr)
+    return status

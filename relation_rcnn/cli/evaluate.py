@@ -1,0 +1,24 @@
+"""Score a detector on a dataset with the COCO evaluator."""
+
+import argparse
+
+from .common import add_class_names_argument, add_data_arguments, as_overrides, class_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--split", help="default: the validation split")
+    parser.add_argument("--output", metavar="DIR", help="default: output/eval")
+    add_class_names_argument(parser)
+
+
+def run(args: argparse.Namespace, *, verbose: bool = False) -> int:
+    from ..engine.console import messages
+    from ..engine.scoring import evaluate
+
+    opts = as_overrides(data=args.data, format=args.format, output=args.output) + args.opts
+    with messages(verbose=verbose):
+        evaluate(
+            args.config_file, args.weights, opts, split=args.split, class_names=class_names(args)
+        )
+    return 0

@@ -1,0 +1,23 @@
+"""Write a detector as one ONNX file, from image to final boxes."""
+
+import argparse
+from pathlib import Path
+
+from .common import add_class_names_argument, add_data_arguments, as_overrides, class_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", default="model.onnx", help="default: %(default)s")
+    add_data_arguments(parser)
+    add_class_names_argument(parser)
+    parser.epilog = "The file is checked against PyTorch on a photo, or on an image from --data."
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..engine.console import messages
+    from ..engine.export import export
+
+    opts = as_overrides(data=args.data, format=args.format) + args.opts
+    with messages():
+        export(args.config_file, args.weights, Path(args.output), opts, class_names(args))
+    return 0

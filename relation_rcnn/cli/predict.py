@@ -1,0 +1,83 @@
+"""Detect objects in images, folders, videos or a webcam, and draw them."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from ..errors import InputError
+from .common import add_class_names_argument, class_names, comma_separated
+
+CONFIG_KEY = re.compile(
+    r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
+    r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        default=[],
+        metavar="INPUT",
+        help="images, globs, folders, videos or a camera's number; then KEY VALUE overrides",
+    )
+    parser.add_argument("--data", metavar="DIR", help="a folder of images, as one more input")
+    add_output_arguments(parser)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--webcam", action="store_true", help="read camera 0 until Ctrl-C")
+    parser.add_argument(
+        "--output",
+        default="output/predict",
+        help="a folder, or a file name for a single input (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--confidence-threshold",
+        type=float,
+        default=0.5,
+        metavar="SCORE",
+        help="the lowest final score to keep (default: %(default)s)",
+    )
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="keep only these classes")
+    add_class_names_argument(parser)
+    parser.add_argument(
+        "--show-relations", action="store_true", help="draw what each detection attended to"
+    )
+    parser.add_argument("--compare", action="store_true", help="draw NMS beside learned NMS")
+
+
+def run(args: argparse.Namespace) -> int:
+    words = args.inputs
+    keys = (i for i, w in enumerate(words) if CONFIG_KEY.fullmatch(w) and not os.path.exists(w))
+    first_key = next(keys, len(words))
+    return run_on(words[:first_key] + [args.data] * bool(args.data), words[first_key:], args)
+
+
+def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
+    if not inputs and not args.webcam:
+        raise InputError("No input: name some images, folders or videos, or pass --webcam.")
+    if not 0 <= args.confidence_threshold <= 1:
+        raise InputError(f"--confidence-threshold is {args.confidence_threshold}; use 0 to 1.")
+
+    from ..engine.console import messages
+    from ..engine.detector import Detector
+    from ..engine.prediction import predict
+    from ..engine.sources import find_sources
+
+    with messages():
+        sources = find_sources(inputs, Path(args.output), webcam=args.webcam)
+        detector = Detector(args.weights, args.config_file, opts=opts, class_names=class_names(args))
+        failures = predict(
+            detector,
+            sources,
+            Path(args.output),
+            threshold=args.confidence_threshold,
+            classes=comma_separated(args.classes),
+            show_relations=args.show_relations,
+            compare=args.compare,
+        )
+    if failures:
+        raise InputError(f"{failures} of {len(sources)} inputs could not be read.")
+    return 0

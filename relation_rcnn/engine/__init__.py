@@ -1,0 +1,1 @@
+"""Training, inference, checkpoints and export: what the scripts and the command call."""

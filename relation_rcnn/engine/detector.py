@@ -1,0 +1,128 @@
+"""The Python interface for inference."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from os import PathLike, fspath
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from detectron2.config import CfgNode
+from detectron2.structures import Instances
+from torch import nn
+
+from ..errors import InputError
+from .configs import exported_config, is_exported
+from .loading import load_model
+from .onnx_runner import OnnxRunner
+from .runner import TorchRunner
+
+Item = TypeVar("Item")
+
+
+class Runner(Protocol):
+    batch_size: int
+
+    def prepare(self, image: np.ndarray) -> Any: ...
+
+    def run(self, inputs: list[Any]) -> list[Instances]: ...
+
+    def lower_threshold(self, score: float) -> None:
+        """Make sure that the model itself drops no detection that scores above this."""
+
+
+class Detector:
+    """Detects objects in BGR images, as `DefaultPredictor` does.
+
+    Args:
+        weights: a checkpoint, or an exported `.onnx` file. Default: the bundled model.
+        config_file: needed only for a checkpoint that does not carry its config.
+        opts: config overrides, as `["KEY", value, ...]`.
+        class_names: for a checkpoint that does not carry them.
+
+    Attributes:
+        class_names: what `pred_classes` index.
+        cfg: the config in use.
+    """
+
+    cfg: CfgNode
+    class_names: list[str]
+    runner: Runner
+
+    def __init__(
+        self,
+        weights: str | PathLike[str] | None = None,
+        config_file: str | PathLike[str] | None = None,
+        *,
+        opts: Sequence[Any] = (),
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        weights, config_file = (fspath(path) if path else None for path in (weights, config_file))
+        if weights and is_exported(weights):
+            self.runner = exported = OnnxRunner.from_file(weights)
+            self.cfg = exported_config(weights, config_file, opts)
+            self.cfg.TEST.DETECTIONS_PER_IMAGE = exported.detections_per_image
+            self.class_names = list(class_names or exported.class_names)
+            if len(self.class_names) != len(exported.class_names):
+                raise InputError(f"{weights} has {len(exported.class_names)} classes to name.")
+            return
+        self.cfg, model, self.class_names = load_model(config_file, weights, opts, class_names)
+        self.runner = TorchRunner(self.cfg, model)
+
+    @classmethod
+    def from_model(cls, cfg: CfgNode, model: nn.Module, class_names: list[str]) -> "Detector":
+        """A detector over a model in memory, which cannot be trained or saved afterwards."""
+        detector = cls.__new__(cls)
+        detector.cfg, detector.class_names = cfg, class_names
+        detector.runner = TorchRunner(cfg, model)
+        return detector
+
+    def __call__(self, images: np.ndarray | Sequence[np.ndarray]) -> Any:
+        """`{"instances": Instances}` for an image (H, W, 3), or a list of those for a list."""
+        if isinstance(images, list | tuple):
+            return [{"instances": found} for _, _, found in self.stream(images, _checked)]
+        return {"instances": self.runner.run([self.runner.prepare(_checked(images))])[0]}
+
+    def stream(
+        self, items: Iterable[Item], read: Callable[[Item], np.ndarray | None]
+    ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
+        """Yield each item, its image `read(item)` and its detections, in order.
+
+        The next images are read while the model runs, and only a few are held at once.
+        An item for which `read` returns None is skipped.
+        """
+
+        def load(item: Item) -> tuple[Item, np.ndarray, Any] | None:
+            image = read(item)
+            return None if image is None else (item, image, self.runner.prepare(image))
+
+        size = self.runner.batch_size
+        loaded = filter(None, ahead(load, items, 2 * size))
+        while batch := list(islice(loaded, size)):
+            found = self.runner.run([prepared for _, _, prepared in batch])
+            yield from ((item, image, result) for (item, image, _), result in zip(batch, found))
+
+
+def ahead(function: Callable[[Item], Any], items: Iterable[Item], depth: int) -> Iterator[Any]:
+    """`map`, on threads, at most `depth` items ahead of the consumer."""
+    with ThreadPoolExecutor(max_workers=max(depth // 2, 1)) as pool:
+        pending: deque[Future[Any]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _checked(image: Any) -> np.ndarray:
+    if not isinstance(image, np.ndarray):
+        hint = " cv2.imread returns None for a file that it cannot read." if image is None else ""
+        raise InputError(f"Expected a BGR image as a NumPy array, not {type(image)}.{hint}")
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size or image.dtype == np.uint16:
+        raise InputError(
+            f"Expected a BGR image of shape (H, W, 3) and values 0 to 255, not {image.shape} of "
+            f"{image.dtype}. relation_rcnn.data.read_image reads any image file into that form."
+        )
+    return image

@@ -1,0 +1,75 @@
+"""Running a PyTorch detector on images."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.data.transforms import ResizeTransform
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..modeling import RelationRCNNWithTTA
+from .speed import accelerate, autocast, choose_precision
+
+
+class TorchRunner:
+    """Takes over `model`, which is changed for inference and cannot be trained or saved after."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+        if cfg.INPUT.RESIZE not in ("detectron2", "torchvision"):
+            raise InputError(f"INPUT.RESIZE is {cfg.INPUT.RESIZE!r}; use detectron2 or torchvision.")
+        self.device = torch.device(cfg.MODEL.DEVICE)
+        self.precision = choose_precision(cfg)
+        self.model = accelerate(model.eval().requires_grad_(False))
+        self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
+        self._input = cfg.INPUT
+        self._augmented = cfg.TEST.AUG.ENABLED
+        if self._augmented:
+            self.model = RelationRCNNWithTTA(cfg, self.model)
+
+    def prepare(self, image: np.ndarray, zoom: float = 1.0) -> dict[str, Any]:
+        """A BGR image as the model's input, at `zoom` times the test size. Thread-safe."""
+        height, width = image.shape[:2]
+        options = self._input
+        scale = min(options.MIN_SIZE_TEST / min(height, width), options.MAX_SIZE_TEST / max(height, width))
+        scale = zoom * (scale if scale and not self._augmented else 1.0)
+        if options.RESIZE == "torchvision":
+            size = [max(int(side * scale), 1) for side in (height, width)]
+            pixels = F.interpolate(self._planes(image)[None].float(), size, mode="bilinear")[0]
+        else:
+            size = [max(int(side * scale + 0.5), 1) for side in (height, width)]
+            pixels = self._planes(ResizeTransform(height, width, *size).apply_image(image))
+        return {"image": pixels, "height": height, "width": width}
+
+    def run(self, inputs: list[dict[str, Any]]) -> list[Instances]:
+        """Padding changes detections, so only images of one size share a batch."""
+        by_size = defaultdict(list)
+        for index, item in enumerate(inputs):
+            by_size[item["image"].shape].append(index)
+        results: dict[int, Any] = {}
+        with self.context():
+            for indices in by_size.values():
+                results.update(zip(indices, self.model([inputs[i] for i in indices])))
+        return [results[index]["instances"] for index in range(len(inputs))]
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """What `model` must be called under."""
+        with torch.no_grad(), autocast(self.device, self.precision):
+            yield
+
+    def lower_threshold(self, score: float) -> None:
+        for module in self.model.modules():
+            for name in ("score_threshold", "test_score_thresh"):  # ours, and stock heads'
+                if hasattr(module, name):
+                    setattr(module, name, min(getattr(module, name), score))
+
+    def _planes(self, image: np.ndarray) -> Tensor:
+        ordered = image[:, :, ::-1] if self._input.FORMAT == "RGB" else image
+        return torch.from_numpy(ordered.transpose(2, 0, 1).copy())

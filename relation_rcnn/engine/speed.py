@@ -1,0 +1,89 @@
+"""Faster forms of a Detectron2 model's stock layers, with the same parameters and results."""
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.modeling.poolers import (
+    ROIPooler,
+    assign_boxes_to_levels,
+    convert_boxes_to_pooler_format,
+)
+from detectron2.structures import Boxes
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers.linear import Linear
+from ..layers.precision import full_precision
+from ..layers.roi_align import pyramid_roi_align
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_precision(cfg: CfgNode) -> torch.dtype:
+    """MODEL.PRECISION, where "auto" is the half precision that the hardware has, if any."""
+    name = cfg.MODEL.PRECISION
+    if name in PRECISIONS:
+        return PRECISIONS[name]
+    if name != "auto":
+        raise InputError(f"MODEL.PRECISION is {name!r}; use auto, {', '.join(PRECISIONS)}.")
+    device = torch.device(cfg.MODEL.DEVICE)
+    if device.type == "cuda":
+        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.float32
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    if precision == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=precision)
+
+
+class FoldedConv2d(Conv2d):
+    """Applies its frozen batch norm to the weights, which saves two passes over the output."""
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        norm = self.norm
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
+        return self.weight * scale[:, None, None, None], norm.bias - mean * scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.conv2d(x, *self.folded(), self.stride, self.padding, self.dilation, self.groups)
+        return x if self.activation is None else self.activation(x)
+
+
+class FastPooler(ROIPooler):
+    def forward(self, maps: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        first = self.level_poolers[0]
+        if not (maps[0].is_cpu and isinstance(first, ROIAlign) and any(map(len, boxes))):
+            with full_precision(maps[0]):  # the stock pooler rounds boxes to the maps' precision
+                return super().forward([m.float() for m in maps], boxes)
+        levels = assign_boxes_to_levels(
+            boxes, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
+        )
+        return pyramid_roi_align(
+            maps,
+            [pooler.spatial_scale for pooler in self.level_poolers],
+            convert_boxes_to_pooler_format(boxes),
+            levels.clamp(0, len(maps) - 1),
+            self.output_size[0],
+            first.sampling_ratio,
+            first.aligned,
+        )
+
+
+def accelerate(model: nn.Module) -> nn.Module:
+    """Switch the model's layers to their fast forms, in place. It trains and saves as before."""
+    for module in model.modules():
+        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
+            module.__class__ = FoldedConv2d
+        elif type(module) is ROIPooler:
+            module.__class__ = FastPooler
+        elif type(module) is nn.Linear:
+            module.__class__ = Linear
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return model

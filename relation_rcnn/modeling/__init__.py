@@ -1,0 +1,23 @@
+"""What Detectron2's registries build. Importing this package registers it."""
+
+from . import anchors, guard  # noqa: F401
+from .backbones import TimmBackbone
+from .box_head import RelationBoxHead
+from .learned_nms import LearnedNMS
+from .postprocessing import NMS, POSTPROCESSOR_REGISTRY, PostProcessor, SoftNMS, build_postprocessor
+from .roi_heads import RelationCascadeROIHeads, RelationROIHeads
+from .tta import RelationRCNNWithTTA
+
+__all__ = [
+    "NMS",
+    "POSTPROCESSOR_REGISTRY",
+    "LearnedNMS",
+    "PostProcessor",
+    "RelationBoxHead",
+    "RelationCascadeROIHeads",
+    "RelationRCNNWithTTA",
+    "RelationROIHeads",
+    "SoftNMS",
+    "TimmBackbone",
+    "build_postprocessor",
+]

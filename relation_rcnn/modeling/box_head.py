@@ -1,0 +1,87 @@
+"""The paper's 2fc + RM box head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
+from detectron2.modeling.roi_heads import FastRCNNConvFCHead
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers import RelationModule
+from ..layers.geometry import init_local
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class RelationBoxHead(FastRCNNConvFCHead):
+    """The stock head, with relation modules between each fully connected layer and its ReLU.
+
+    It keeps the stock parameter names, and gives the stock outputs until it is trained.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        input_shape: ShapeSpec,
+        *,
+        conv_dims: list[int],
+        fc_dims: list[int],
+        conv_norm: str = "",
+        num_modules: Sequence[int] = (1, 1),
+        local_start: bool = True,
+        normalize: bool = True,
+        **module_options: Any,
+    ) -> None:
+        """
+        Args:
+            num_modules: how many relation modules follow each fully connected layer.
+            local_start: start W_G by favouring near boxes of like size, not at random.
+            normalize, module_options: for `RelationModule`.
+        """
+        super().__init__(input_shape, conv_dims=conv_dims, fc_dims=fc_dims, conv_norm=conv_norm)
+        if len(num_modules) != len(fc_dims) or min(num_modules, default=-1) < 0:
+            raise InputError(
+                f"MODEL.RELATION.NUM_MODULES is {tuple(num_modules)}, but it needs one count for "
+                f"each of the {len(fc_dims)} layers of MODEL.ROI_BOX_HEAD.NUM_FC."
+            )
+        self.relations = nn.ModuleList(
+            nn.ModuleList(RelationModule(dim, normalize=normalize, **module_options) for _ in range(count))
+            for dim, count in zip(fc_dims, num_modules)
+        )
+        for module in self.modules():
+            if local_start and isinstance(module, RelationModule) and module.geometry is not None:
+                init_local(module.geometry)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        relation = cfg.MODEL.RELATION
+        return super().from_config(cfg, input_shape) | {
+            "num_modules": relation.NUM_MODULES,
+            "local_start": relation.LOCAL_START,
+            "normalize": relation.NORMALIZE,
+            "num_relations": relation.NUM_RELATIONS,
+            "key_dim": relation.KEY_DIM,
+            "geometry_dim": relation.GEOMETRY_DIM,
+            "geometry": relation.GEOMETRY,
+        }
+
+    def forward(self, x: Tensor, boxes: list[Tensor], num_keys: Sequence[int | None]) -> Tensor:
+        """
+        Args:
+            x: the pooled features of every image's boxes, in order.
+            boxes: each image's boxes. Nothing attends across images.
+            num_keys: how many of each image's first boxes may be attended to; None for all.
+        """
+        for conv in self.conv_norm_relus:
+            x = conv(x)
+        x = x.flatten(1)
+        for fc, modules in zip(self.fcs, self.relations.children()):
+            x = fc(x)
+            for module in modules.children():
+                images = x.split([b.shape[0] for b in boxes]) if len(boxes) > 1 else [x]
+                x = torch.cat([module(*image) for image in zip(images, boxes, num_keys)])
+            x = x.relu()
+        return x

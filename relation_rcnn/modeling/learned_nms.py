@@ -1,0 +1,162 @@
+"""Learned NMS: the duplicate removal network as a post-processor, with its losses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from ..layers import DuplicateRemoval
+from ..layers.candidates import best_of_each_class, best_of_image
+from ..layers.precision import full_precision
+from ..layers.predictions import Detections, Predictions
+from ..layers.targets import duplicate_targets
+from ..paths import PORTABLE_NMS
+from .postprocessing import POSTPROCESSOR_REGISTRY, PostProcessor
+
+CORRECT_IOU = 0.5  # a calibrated score is the chance of being correct at this IoU
+# Second guesses at an object score very low, yet are worth about 2 AP. Calibrated scores under
+# TAIL are lifted by a root, in order, so that Detectron2's usual cut at 0.05 keeps them.
+TAIL, TAIL_ROOT = 0.1, 6
+EPSILON = 1e-6
+
+
+@POSTPROCESSOR_REGISTRY.register()
+class LearnedNMS(PostProcessor):
+    """Scores each candidate s0 * mean(s1), with no greedy NMS behind it."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        feature_dim: int,
+        iou_thresholds: Sequence[float] = (0.5, 0.6, 0.7, 0.8, 0.9),
+        candidate_threshold: float = 0.01,
+        candidates_per_detection: int = 10,
+        candidates_per_class: int = 0,
+        positive_weight: float = 1.0,
+        loss_weight: float = 1.0,
+        calibrate: bool = True,
+        pretrained: bool = True,
+        score_threshold: float = 0.05,
+        detections_per_image: int = 100,
+        **network_options: Any,
+    ) -> None:
+        """
+        Args:
+            candidates_per_detection: sets the image's budget, with `detections_per_image`.
+            candidates_per_class: if above 0, the paper's candidates and loss scale are used.
+            pretrained: start from the packaged portable weights, if the network is their shape.
+            network_options: for `DuplicateRemoval`.
+        """
+        super().__init__(score_threshold=score_threshold, detections_per_image=detections_per_image)
+        self.network = DuplicateRemoval(
+            feature_dim, num_thresholds=len(iou_thresholds), **network_options
+        )
+        self.iou_thresholds = tuple(iou_thresholds)
+        self.candidate_threshold = candidate_threshold
+        self.budget = candidates_per_detection * max(detections_per_image, 100)
+        self.candidates_per_class = candidates_per_class
+        self.positive_weight = positive_weight
+        self.loss_weight = loss_weight
+        # The logarithm of a slope, and an offset, on the final score's logit.
+        self.calibration = nn.Parameter(torch.zeros(2)) if calibrate else None
+        self.starts_safely = self.network.decay_scale is not None
+        if pretrained:
+            self._load_portable_weights()
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        head, options = cfg.MODEL.ROI_BOX_HEAD, cfg.MODEL.POSTPROCESSOR.LEARNED_NMS
+        convolved = head.CONV_DIM * head.POOLER_RESOLUTION**2
+        return super().from_config(cfg) | {
+            "feature_dim": head.FC_DIM if head.NUM_FC else convolved,
+            "iou_thresholds": options.IOU_THRESHOLDS,
+            "candidate_threshold": options.CANDIDATE_THRESH,
+            "candidates_per_detection": options.CANDIDATES_PER_DETECTION,
+            "candidates_per_class": options.CANDIDATES_PER_CLASS,
+            "positive_weight": options.POSITIVE_WEIGHT,
+            "loss_weight": options.LOSS_WEIGHT,
+            "calibrate": options.CALIBRATE,
+            "pretrained": options.PRETRAINED,
+            "dim": options.DIM,
+            "num_relations": options.NUM_RELATIONS,
+            "key_dim": options.KEY_DIM,
+            "geometry": options.GEOMETRY,
+            "rank": options.RANK,
+            "appearance": options.APPEARANCE,
+            "safe_start": options.SAFE_START,
+        }
+
+    def portable_state(self) -> dict[str, Tensor]:
+        """The weights that know no classes and no backbone."""
+        local = set(self.network.local_parameters())
+        return {name: value.detach() for name, value in self.named_parameters() if value not in local}
+
+    def rescore(self, predictions: Predictions) -> Detections:
+        with full_precision(predictions.scores):
+            candidates, each = self._judge(predictions, self.candidate_threshold)
+            scores = each.mean(dim=1)
+            if self.calibration is not None:
+                chance = self._calibrated_logits(scores).sigmoid() * (scores > 0)
+                scores = chance.maximum(TAIL * (chance / TAIL) ** (1 / TAIL_ROOT))
+        return candidates._replace(scores=scores)
+
+    def losses(self, predictions: list[Predictions], targets: list[Instances]) -> dict[str, Tensor]:
+        # The paper skips classes with low scores only in testing.
+        threshold = -1.0 if self.candidates_per_class else self.candidate_threshold
+        with full_precision(predictions[0].scores):
+            parts = [self._image_losses(p, t, threshold) for p, t in zip(predictions, targets)]
+        duplicates, calibration, expected = torch.stack(parts).sum(dim=0)
+        # Counting the expected detections too keeps the loss small while the head is untrained.
+        scale = expected.detach().clamp(min=max(sum(map(len, targets)), 1))
+        per_class = self.candidates_per_class * len(targets)
+        losses = {"loss_duplicates": self.loss_weight * duplicates / (per_class or scale)}
+        if self.calibration is not None:
+            losses["loss_calibration"] = 0.1 * calibration / scale
+        return losses
+
+    def _judge(self, predictions: Predictions, threshold: float) -> tuple[Detections, Tensor]:
+        """The candidates, and s0 * s1 for each of them and each IoU threshold."""
+        if self.candidates_per_class:
+            candidates = best_of_each_class(predictions, self.candidates_per_class, threshold)
+        else:
+            candidates = best_of_image(predictions, self.budget, threshold)
+        flat = candidates.ungrouped()
+        if not torch.jit.is_tracing() and not len(flat.scores):
+            # Zero, but from every parameter, as DDP requires.
+            nothing = sum(parameter.sum() for parameter in self.network.parameters()) * 0
+            return flat, flat.scores[:, None].expand(-1, len(self.iou_thresholds)) + nothing
+        s1 = self.network(candidates, predictions).sigmoid().flatten(0, 1)
+        return flat, flat.scores[:, None] * s1
+
+    def _image_losses(self, predictions: Predictions, target: Instances, threshold: float) -> Tensor:
+        candidates, each = self._judge(predictions, threshold)
+        truth = target.gt_boxes.tensor, target.gt_classes
+        wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))
+        hit, miss = (each + EPSILON).log(), (1 - each + EPSILON).log()
+        duplicates = -torch.where(wanted > 0, self.positive_weight * hit, miss).mean(dim=1).sum()
+        final = each.detach().mean(dim=1)
+        calibration = torch.zeros_like(duplicates)
+        if self.calibration is not None:
+            ranked = candidates._replace(scores=final)
+            correct = duplicate_targets(ranked, *truth, each.new_tensor([CORRECT_IOU]))[:, 0]
+            logits = self._calibrated_logits(final)
+            calibration = F.binary_cross_entropy_with_logits(logits, correct, reduction="sum")
+        return torch.stack([duplicates, calibration, final.sum()])
+
+    def _calibrated_logits(self, scores: Tensor) -> Tensor:
+        assert self.calibration is not None
+        logits = scores.clamp(min=1e-12).log() - (1 - scores + EPSILON).log()
+        return self.calibration[0].exp() * logits + self.calibration[1]
+
+    def _load_portable_weights(self) -> None:
+        portable = torch.load(PORTABLE_NMS, map_location="cpu", weights_only=True)
+        if self.calibration is None:
+            del portable["calibration"]
+        shapes = {name: value.shape for name, value in self.portable_state().items()}
+        if shapes == {name: value.shape for name, value in portable.items()}:
+            self.load_state_dict(portable, strict=False)

@@ -1,0 +1,123 @@
+"""The post-processor registry, and the two hand-made post-processors."""
+
+from typing import Any
+
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import batched_nms
+from detectron2.structures import Instances
+from detectron2.utils.registry import Registry
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers.candidates import best_of_each_class
+from ..layers.predictions import Detections, Predictions
+from ..layers.soft_nms import soft_nms
+
+POSTPROCESSOR_REGISTRY = Registry("POSTPROCESSOR")
+POSTPROCESSOR_REGISTRY.__doc__ = "Holds `PostProcessor` classes, which are called with `cls(cfg)`."
+
+
+def build_postprocessor(cfg: CfgNode) -> "PostProcessor":
+    name = cfg.MODEL.POSTPROCESSOR.NAME
+    if name not in POSTPROCESSOR_REGISTRY:
+        names = ", ".join(key for key, _ in POSTPROCESSOR_REGISTRY)
+        raise InputError(f"MODEL.POSTPROCESSOR.NAME is {name!r}; it must be one of {names}.")
+    return POSTPROCESSOR_REGISTRY.get(name)(cfg)
+
+
+class PostProcessor(nn.Module):
+    """Turns one image's box-head predictions into detections. Subclasses define `rescore`."""
+
+    starts_safely = True  # whether it works when a checkpoint has none of its weights
+
+    def __init__(self, *, score_threshold: float = 0.05, detections_per_image: int = 100) -> None:
+        super().__init__()
+        self.score_threshold = score_threshold
+        self.detections_per_image = detections_per_image
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "score_threshold": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
+            "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+        }
+
+    def rescore(self, predictions: Predictions) -> Detections:
+        """Boxes with their final scores, in any order."""
+        raise NotImplementedError
+
+    def losses(self, predictions: list[Predictions], targets: list[Instances]) -> dict[str, Tensor]:
+        return {}
+
+    def forward(self, predictions: Predictions) -> Detections:
+        """The best detections above the score threshold, best first."""
+        found = self.rescore(predictions)
+        found = found.take(found.scores > self.score_threshold)
+        order = found.scores.argsort(descending=True)
+        limit = self.detections_per_image
+        return found.take(order[:limit] if limit >= 0 else order)
+
+
+@POSTPROCESSOR_REGISTRY.register()
+class NMS(PostProcessor):
+    """Greedy NMS in each class, as in stock Detectron2."""
+
+    @configurable
+    def __init__(self, *, iou_threshold: float = 0.5, **options: Any) -> None:
+        super().__init__(**options)
+        self.iou_threshold = iou_threshold
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return super().from_config(cfg) | {"iou_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST}
+
+    def rescore(self, predictions: Predictions) -> Detections:
+        rows, classes = (predictions.scores > self.score_threshold).nonzero(as_tuple=True)
+        found = predictions.at(rows, classes)
+        return found.take(batched_nms(found.boxes, found.scores, classes, self.iou_threshold))
+
+
+@POSTPROCESSOR_REGISTRY.register()
+class SoftNMS(PostProcessor):
+    """Gaussian or linear Soft-NMS. Only the linear form uses `iou_threshold`."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        method: str = "gaussian",
+        sigma: float = 0.5,
+        iou_threshold: float = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if method not in ("gaussian", "linear"):
+            raise InputError(f"SOFT_NMS.METHOD is {method!r}; it must be 'gaussian' or 'linear'.")
+        if sigma <= 0:
+            raise InputError(f"SOFT_NMS.SIGMA is {sigma}; it must be above 0.")
+        self.method = method
+        self.sigma = sigma
+        self.iou_threshold = iou_threshold
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return super().from_config(cfg) | {
+            "method": cfg.MODEL.POSTPROCESSOR.SOFT_NMS.METHOD,
+            "sigma": cfg.MODEL.POSTPROCESSOR.SOFT_NMS.SIGMA,
+            "iou_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST,
+        }
+
+    def rescore(self, predictions: Predictions) -> Detections:
+        fullest = int((predictions.scores > self.score_threshold).sum(dim=0).max())
+        found = best_of_each_class(predictions, fullest, self.score_threshold)
+        limit = self.detections_per_image
+        scores = soft_nms(
+            found.boxes,
+            found.scores,
+            linear=self.method == "linear",
+            sigma=self.sigma,
+            iou_threshold=self.iou_threshold,
+            score_threshold=self.score_threshold,
+            limit=limit if limit >= 0 else found.scores.numel(),
+        )
+        return found._replace(scores=scores).ungrouped()

@@ -1,0 +1,243 @@
+"""ROI heads that show the box head all of an image's proposals, and plug in a post-processor.
+
+Shapes: N proposals of one image, K classes. In training, ground-truth boxes follow the N.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec, shapes_to_tensor
+from detectron2.modeling import ROI_HEADS_REGISTRY, GeneralizedRCNN, StandardROIHeads
+from detectron2.modeling.matcher import Matcher
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads, _ScaleGradient
+from detectron2.modeling.sampling import subsample_labels
+from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers.precision import at_least_float32, full_precision
+from ..layers.predictions import Detections, Predictions
+from .box_head import RelationBoxHead
+from .postprocessing import PostProcessor, build_postprocessor
+from .sampling import attach_targets, hardest, label_proposals
+
+
+class Stage(NamedTuple):
+    head: nn.Module
+    predictor: FastRCNNOutputLayers
+    matcher: Matcher
+
+
+class StageOutput(NamedTuple):
+    """One stage's work on one image."""
+
+    proposals: Tensor
+    features: Tensor
+    logits: Tensor
+    deltas: Tensor
+    boxes: Tensor  # regressed and clipped: (N, K or 1, 4)
+    scores: Tensor
+    corner: Tensor
+
+
+@ROI_HEADS_REGISTRY.register()
+class RelationROIHeads(StandardROIHeads):
+    """`StandardROIHeads` for any box head with any post-processor.
+
+    The box head sees the same kind of proposal set in training as in testing, and only the loss
+    is sampled. Ground-truth boxes added in training are never keys or candidates.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        postprocessor: PostProcessor,
+        loss_sampling: str = "random",
+        max_proposals: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            loss_sampling: "random", as in stock Detectron2, or "ohem".
+            max_proposals: the number of proposals in testing; training keeps no more.
+        """
+        super().__init__(**kwargs)
+        if loss_sampling not in ("random", "ohem"):
+            raise InputError(f"LOSS_SAMPLING is {loss_sampling!r}; it must be 'random' or 'ohem'.")
+        self.postprocessor = postprocessor
+        self.loss_sampling = loss_sampling
+        self.max_proposals = max_proposals
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        precomputed = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+        generated = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
+        return super().from_config(cfg, input_shape) | {
+            "postprocessor": build_postprocessor(cfg),
+            "loss_sampling": cfg.MODEL.RELATION.LOSS_SAMPLING,
+            "max_proposals": precomputed if cfg.MODEL.LOAD_PROPOSALS else generated,
+        }
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [Stage(self.box_head, self.box_predictor, self.proposal_matcher)]
+
+    def forward(
+        self,
+        images: ImageList | None,
+        features: dict[str, Tensor],
+        proposals: list[Instances],
+        targets: list[Instances] | None = None,
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        if self.training:
+            assert targets, "'targets' is required in training"
+            return self._losses(features, proposals, targets)
+        instances = [
+            to_instances(self.postprocessor(predictions), image.image_size)
+            for predictions, image in zip(self.predict(features, proposals), proposals)
+        ]
+        return self.forward_with_given_boxes(features, instances), {}
+
+    def predict(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Predictions]:
+        """Each image's scored boxes, before post-processing."""
+        boxes = [image.proposal_boxes.tensor for image in proposals]
+        sizes = [image.image_size for image in proposals]
+        outputs = self._run_stages(features, boxes, sizes, [None] * len(boxes))
+        return [_predictions(stages, None) for stages in zip(*outputs)]
+
+    def _run_stages(
+        self,
+        features: dict[str, Tensor],
+        boxes: list[Tensor],
+        sizes: list[tuple[int, int]],
+        num_keys: Sequence[int | None],
+    ) -> list[list[StageOutput]]:
+        maps = [features[name] for name in self.box_in_features]
+        stages = self.stages
+        outputs = []
+        for head, predictor, _ in stages:
+            x = self.box_pooler(maps, [Boxes(b) for b in boxes])
+            if self.training and len(stages) > 1:
+                x = _ScaleGradient.apply(x, 1 / len(stages))
+            x = head(x, boxes, num_keys) if isinstance(head, RelationBoxHead) else head(x)
+            images = x.split([b.shape[0] for b in boxes]) if len(boxes) > 1 else [x]
+            outputs.append([_decode(predictor, *image) for image in zip(images, boxes, sizes)])
+            boxes = [image.boxes[:, 0] for image in outputs[-1]]
+        return outputs
+
+    def _losses(
+        self, features: dict[str, Tensor], proposals: list[Instances], targets: list[Instances]
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        boxes = [image.proposal_boxes.tensor[: self.max_proposals] for image in proposals]
+        num_keys = [len(b) for b in boxes]
+        if self.proposal_append_gt:
+            boxes = [torch.cat([b, target.gt_boxes.tensor]) for b, target in zip(boxes, targets)]
+        sizes = [image.image_size for image in proposals]
+        outputs = self._run_stages(features, boxes, sizes, num_keys)
+
+        losses: dict[str, Tensor] = {}
+        samples = []
+        for index, (stage, output) in enumerate(zip(self.stages, outputs)):
+            suffix = f"stage{index}" if len(outputs) > 1 else ""
+            with get_event_storage().name_scope(suffix) if suffix else nullcontext():
+                sample, stage_losses = self._stage_losses(stage, output, targets)
+            samples.append(sample)
+            losses |= {f"{name}_{suffix}".rstrip("_"): v for name, v in stage_losses.items()}
+
+        predictions = [_predictions(*image) for image in zip(zip(*outputs), num_keys)]
+        losses |= self.postprocessor.losses(predictions, targets)
+        for image, target in zip(samples[0], targets):
+            attach_targets(image, target)
+        losses |= self._forward_mask(features, samples[0])
+        losses |= self._forward_keypoint(features, samples[0])
+        return samples[0], losses
+
+    def _stage_losses(
+        self, stage: Stage, outputs: list[StageOutput], targets: list[Instances]
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        samples, logits, deltas = [], [], []
+        count = self.batch_size_per_image
+        for output, target in zip(outputs, targets):
+            labelled = label_proposals(output.proposals, target, stage.matcher, self.num_classes)
+            if self.loss_sampling == "ohem":
+                chosen = hardest(stage.predictor, output.logits, output.deltas, labelled, count)
+            else:
+                args = count, self.positive_fraction, self.num_classes
+                chosen = torch.cat(subsample_labels(labelled.gt_classes, *args))
+            samples.append(labelled[chosen])
+            logits.append(output.logits[chosen])
+            deltas.append(output.deltas[chosen])
+        sampled = torch.cat(logits), torch.cat(deltas)
+        if not len(sampled[0]):  # still reaches every parameter, as DDP requires
+            return samples, {"loss_cls": sampled[0].sum(), "loss_box_reg": sampled[1].sum()}
+        losses = stage.predictor.losses(sampled, samples)
+        if self.train_on_pred_boxes:
+            with torch.no_grad():
+                regressed = stage.predictor.predict_boxes_for_gt_classes(sampled, samples)
+            for sample, boxes in zip(samples, regressed):
+                sample.proposal_boxes = Boxes(boxes)
+        return samples, losses
+
+
+@ROI_HEADS_REGISTRY.register()
+class RelationCascadeROIHeads(RelationROIHeads, CascadeROIHeads):
+    """Cascade R-CNN: `RelationROIHeads` with several stages, whose scores are averaged."""
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [Stage(*s) for s in zip(self.box_head, self.box_predictor, self.proposal_matchers)]
+
+
+def predict_boxes(model: GeneralizedRCNN, image: dict[str, Any]) -> Predictions:
+    """Run a model with these heads on one input, up to its post-processor."""
+    images = model.preprocess_image([image])
+    features = model.backbone(images.tensor)
+    proposals, _ = model.proposal_generator(images, features)
+    return model.roi_heads.predict(features, proposals)[0]
+
+
+def to_instances(detections: Detections, image_size: tuple[int, int]) -> Instances:
+    return Instances(
+        image_size,
+        pred_boxes=Boxes(detections.boxes),
+        scores=detections.scores,
+        pred_classes=detections.classes,
+    )
+
+
+def _decode(
+    predictor: FastRCNNOutputLayers, x: Tensor, proposals: Tensor, size: tuple[int, int]
+) -> StageOutput:
+    with full_precision(x):
+        x = at_least_float32(x.flatten(1))
+        logits, deltas = predictor(x)
+        image = [Instances(size, proposal_boxes=Boxes(proposals))]
+        (scores,) = predictor.predict_probs((logits, deltas), image)
+        per_class = deltas.detach().unflatten(1, (deltas.shape[1] // 4, 4))
+        boxes = predictor.box2box_transform.apply_deltas(
+            per_class.flatten(0, 1), proposals[:, None].expand_as(per_class).flatten(0, 1)
+        )
+    corner = shapes_to_tensor([size[1], size[0]]).to(boxes)
+    boxes = boxes.view_as(per_class).clamp(min=0).minimum(torch.cat([corner, corner]))
+    return StageOutput(proposals, x, logits, deltas, boxes, scores[:, :-1], corner)
+
+
+def _predictions(stages: Sequence[StageOutput], count: int | None) -> Predictions:
+    """One image's first `count` rows. A row that is not finite scores 0, and so is dropped."""
+    last = stages[-1]
+    scores = torch.stack([stage.scores for stage in stages]).mean(dim=0)
+    finite = (last.boxes.sum(dim=(1, 2)) + scores.sum(dim=1)).isfinite()[:, None]
+    whole = Predictions(
+        torch.where(finite[..., None], last.boxes, 0.0),
+        torch.where(finite, scores, 0.0),
+        torch.where(finite, last.features, 0.0),
+        last.proposals,
+        last.corner,
+    )
+    return whole.take(slice(count))

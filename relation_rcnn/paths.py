@@ -1,0 +1,31 @@
+"""Where the packaged configs and weights are, and the `relation-rcnn://` prefix for weights."""
+
+from pathlib import Path
+from typing import IO, Any
+
+from detectron2.utils.file_io import PathHandler, PathManager
+
+PACKAGE = Path(__file__).parent
+WEIGHTS = PACKAGE / "weights"
+SAMPLE_IMAGE = PACKAGE / "sample.jpg"
+PORTABLE_NMS = WEIGHTS / "portable_nms.pth"
+# A wheel holds the configs inside the package, and a checkout beside it.
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+
+PREFIX = "relation-rcnn://"
+BUNDLED_MODEL = PREFIX + "tiny_voc5.pth"
+
+
+class PackagedWeights(PathHandler):
+    def _get_supported_prefixes(self) -> list[str]:
+        return [PREFIX]
+
+    def _get_local_path(self, path: str, **kwargs: Any) -> str:
+        return str(WEIGHTS / path.removeprefix(PREFIX))
+
+    def _open(self, path: str, mode: str = "r", **kwargs: Any) -> IO[Any]:
+        return open(self._get_local_path(path), mode)
+
+
+PathManager.register_handler(PackagedWeights())
+PathManager.set_logging(False)  # iopath's telemetry only ever prints a traceback

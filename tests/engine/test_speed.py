@@ -1,0 +1,69 @@
+"""Every fast path equals the plain one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.structures import Boxes
+from support import STOCK, assert_same_detections, config, example, losses_of, photo, random_boxes, seeded_model
+
+from relation_rcnn import Detector
+from relation_rcnn.engine.speed import accelerate
+from relation_rcnn.layers.linear import Linear
+
+
+@pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2"])
+@pytest.mark.parametrize("sampling_ratio", [0, 1, 2])
+def test_pooler(kind, sampling_ratio):
+    stock = ROIPooler(7, (1 / 4, 1 / 8, 1 / 16), sampling_ratio, kind, canonical_box_size=64)
+    torch.manual_seed(sampling_ratio)
+    maps = [torch.randn(2, 5, 96 // s, 160 // s, requires_grad=True) for s in (4, 8, 16)]
+    odd = torch.tensor([[3.0, 3, 3, 3], [-40, -40, 300, 200], [0, 50, 160, 51], [200, 9, 220, 30]])
+    boxes = [Boxes(torch.cat([random_boxes(60, sampling_ratio, 170) - 9, odd])), Boxes(odd)]
+    outputs = stock(maps, boxes), accelerate(copy.deepcopy(stock))(maps, boxes)
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(output.square().sum(), maps) for output in outputs)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_linear():
+    layer, x = Linear(512, 256), torch.randn(2, 100, 512)
+    torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-4, rtol=1e-4)
+
+
+def with_real_statistics(model):
+    for name, value in model.state_dict().items():
+        if name.endswith(("running_mean", "norm.bias")):
+            value.normal_(std=0.1)
+        elif name.endswith("running_var"):
+            value.uniform_(0.5, 2)
+    return model
+
+
+def test_training_gives_the_same_losses_and_state():
+    plain = with_real_statistics(seeded_model(config()))
+    fast = accelerate(copy.deepcopy(plain))
+    results = []
+    for model in (plain, fast):
+        torch.manual_seed(0)
+        results.append(losses_of(model, [example(), example(seed=1)]))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(plain.state_dict(), fast.state_dict())
+
+
+@pytest.mark.parametrize("settings", [{}, STOCK])
+def test_inference_gives_the_same_detections(settings):
+    cfg = config(settings)
+    plain = with_real_statistics(seeded_model(cfg))
+    fast = Detector.from_model(cfg, copy.deepcopy(plain), list("abc"))
+    with torch.no_grad():
+        expected = plain([fast.runner.prepare(photo())])[0]["instances"]
+    assert_same_detections(fast(photo())["instances"], expected)
+
+
+def test_bfloat16_finds_what_float32_does(detector):
+    half = Detector(opts=["MODEL.PRECISION", "bfloat16", "MODEL.DEVICE", "cpu"])
+    results = [d(photo("cat"))["instances"] for d in (detector, half)]
+    assert_same_detections(*(found[found.scores > 0.5] for found in results), tolerance=0.1)

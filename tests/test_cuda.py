@@ -1,0 +1,53 @@
+"""Needs a GPU: `make gpu` runs these, then the speed benchmark."""
+
+import json
+
+import pytest
+import torch
+from support import CONFIGS, SMALL_INPUT, assert_same_detections, config, example, losses_of, photo, random_boxes, run, seeded_model
+
+from relation_rcnn import Detector
+from relation_rcnn.engine.speed import accelerate
+from relation_rcnn.layers import RelationModule
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def test_the_module_and_its_gradient_equal_the_cpus():
+    torch.manual_seed(0)
+    module, features, boxes = RelationModule(256), torch.randn(301, 256), random_boxes(301)
+    torch.nn.init.normal_(module.value.weight, std=0.05)
+    torch.nn.init.ones_(module.geometry.bias)
+    results = []
+    for device in ("cpu", "cuda"):
+        output = module.to(device)(features.to(device), boxes.to(device))
+        (gradient,) = torch.autograd.grad(output.square().mean(), module.geometry.weight)
+        results.append((output.cpu(), gradient.cpu()))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
+def test_detections_equal_the_cpus(detector, precision):
+    on_gpu = Detector(opts=["MODEL.DEVICE", "cuda", "MODEL.PRECISION", precision])
+    for output in on_gpu([photo("cat")] * 2):
+        found, expected = output["instances"].to("cpu"), detector(photo("cat"))["instances"]
+        tolerance = 0.01 if precision == "float32" else 0.1
+        assert_same_detections(found[found.scores > 0.5], expected[expected.scores > 0.5], tolerance)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_mixed_precision_training_learns(shapes, tmp_path, precision):
+    flags = "--data", shapes, "--config-file", "relation_tiny.yaml", "--output", tmp_path
+    assert run("train", *flags, "--epochs", 15, SMALL_INPUT | {"MODEL.PRECISION": precision}) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["bbox"]["AP"] > 30
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["deformable", "faster_rcnn", "fpn"])
+def test_the_papers_detectors_take_a_step(name, precision):
+    file = CONFIGS / f"paper/{name}_relation_learned_nms.yaml"
+    model = accelerate(seeded_model(config({"MODEL.DEVICE": "cuda"}, file)))
+    with torch.autocast("cuda", precision):
+        losses = losses_of(model, [example(), example(0)])
+    sum(losses.values()).backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
