@@ -13,7 +13,10 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["relation_rcnn*"]), "relation_rcnn.configs"],
     package_dir={"relation_rcnn.configs": "configs"},
-    package_data={"relation_rcnn": ["weights/*", "sample.jpg"], "relation_rcnn.configs": ["*.yaml", "paper/*.yaml"]},
+    package_data={
+        "relation_rcnn": ["weights/*", "sample.jpg"],
+        "relation_rcnn.configs": ["*.yaml", "paper/*.yaml"],
+    },
     install_requires=[
         "torch>=2.6",
         "torchvision",

@@ -53,6 +53,8 @@ def duplicate_removal(
     """Final scores (K, count), from `count` candidates in every class."""
     assert isinstance(network.relation, RelationModule) and network.rank and network.appearance
     scores, rows = scores.T.topk(count, dim=1)
-    x = network.appearance(features)[rows] + network.rank(embed(torch.arange(count).to(scores), 512))
+    x = network.appearance(features)[rows] + network.rank(
+        embed(torch.arange(count).to(scores), 512)
+    )
     x = relation(network.relation, x, pair_embedding(boxes[rows])).relu()
     return scores * network.classifier(x).sigmoid().mean(dim=-1)

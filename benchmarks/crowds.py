@@ -21,7 +21,9 @@ def write_dataset(root: Path, sizes: dict[str, int], objects: tuple[int, int] = 
             path = root / split / f"{split}{index}.jpg"
             cv2.imwrite(str(path), image)
             labels = [{"bbox": box, "category_id": 0, "iscrowd": 0} for box in boxes]
-            records.append({"file_name": path, "width": SIDE, "height": SIDE, "annotations": labels})
+            records.append(
+                {"file_name": path, "width": SIDE, "height": SIDE, "annotations": labels}
+            )
         write_split(root, split, records, ["disc"])
     return root
 
@@ -29,7 +31,8 @@ def write_dataset(root: Path, sizes: dict[str, int], objects: tuple[int, int] = 
 def _scene(rng: np.random.Generator, count: int) -> tuple[np.ndarray, list[list[int]]]:
     """Later discs cover earlier ones, but never a centre. A box is the whole disc's."""
     image = np.full((SIDE, SIDE, 3), rng.integers(20, 90, 3), np.uint8)
-    centres, boxes = np.empty((0, 2)), []
+    centres = np.empty((0, 2))
+    boxes: list[list[int]] = []
     while len(boxes) < count:
         a, b = rng.integers(12, 24, 2).tolist()
         x, y = rng.integers(24, SIDE - 24, 2).tolist()

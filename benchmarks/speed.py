@@ -36,7 +36,7 @@ from .subjects import STOCK, config
 from .timing import DEVICE, Cost, hardware, header, race, row
 
 
-def report(what: str, baseline: Cost, ours: Cost, per: int = 1) -> None:
+def report(what: str, baseline: Cost, ours: Cost, *, per: int = 1) -> None:
     times = (f"{cost.ms / per:.1f}" for cost in (baseline, ours))
     row(what, *times, f"**{baseline.ms / ours.ms:.2f}x**", f"{baseline.mb:.0f}", f"{ours.mb:.0f}")
 
@@ -66,7 +66,7 @@ def layers() -> None:
 
     scene = subjects.predictions(1000, 80)
     paper = DuplicateRemoval(1024, **authors.SETTINGS).to(DEVICE)
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "paper": lambda: authors.duplicate_removal(paper, scene.boxes[:, 0], *scene[1:3]),
         "soft": partial(SoftNMS(score_threshold=0.01), scene),
         "learned": partial(LearnedNMS(feature_dim=1024).to(DEVICE).eval(), scene),
@@ -92,13 +92,15 @@ def inference(name: str, file: str, weights: str | None, files: list[str]) -> No
         "ours": Detector(weights, file),
         "float32": Detector(weights, file, opts=["MODEL.PRECISION", "float32"]),
     }
-    costs = race({k: partial(lambda p: [p(i) for i in images], p) for k, p in predictors.items()}, 3)
+    costs = race(
+        {k: partial(lambda p: [p(i) for i in images], p) for k, p in predictors.items()}, 3
+    )
     for key, what in (
         ("ours", f"`Detector`, {name}, against `DefaultPredictor`"),
         ("float32", "The same in float32"),
         ("half", "Stock with autocast and channels-last, against stock"),
     ):
-        report(what, costs["stock"], costs[key], len(images))
+        report(what, costs["stock"], costs[key], per=len(images))
 
 
 def folder(name: str, file: str, weights: str | None, files: list[str], scratch: Path) -> None:
@@ -116,7 +118,7 @@ def folder(name: str, file: str, weights: str | None, files: list[str], scratch:
         predict(detector, find_sources(files, scratch / "ours"), scratch / "ours")
 
     costs = race({"stock": demo_loop, "ours": ours}, 2)
-    report(f"`predict` on a folder, {name}, against the demo loop", *costs.values(), len(files))
+    report(f"`predict` on a folder, {name}, against the demo loop", *costs.values(), per=len(files))
 
 
 def training(name: str, file: str, weights: str | None, data: Path, scratch: Path) -> None:
@@ -136,7 +138,7 @@ def training(name: str, file: str, weights: str | None, data: Path, scratch: Pat
         def build_train_loader(cls, cfg: CfgNode) -> object:
             return itertools.repeat(batch)
 
-    trainers = {"stock": OnOneBatch(stock_cfg), "ours": ours}
+    trainers: dict[str, DefaultTrainer] = {"stock": OnOneBatch(stock_cfg), "ours": ours}
     for trainer in trainers.values():
         load_for_training(trainer.model, read_checkpoint(cfg.MODEL.WEIGHTS))
     with EventStorage():
@@ -146,7 +148,9 @@ def training(name: str, file: str, weights: str | None, data: Path, scratch: Pat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="layers, inference, folder, training; default: all")
+    parser.add_argument(
+        "parts", nargs="*", help="layers, inference, folder, training; default: all"
+    )
     parser.add_argument("--data", type=Path, help="a dataset; default: generated images")
     parser.add_argument("--r50-weights", help="trained R50-FPN weights; default: seeded ones")
     args = parser.parse_args()
@@ -163,13 +167,13 @@ def main() -> None:
         records = Datasets(config(TINY, None, {"DATASETS.ROOT": str(data)})).test()[0].records
         files = [record["file_name"] for record in records]
         r50 = args.r50_weights or subjects.stand_in_r50(read_image(files[0]), scratch / "r50.pth")
-        for model, count in ((("R50-FPN", FPN, r50), 3), (("tiny", TINY, None), 24)):
+        for title, file, weights, count in ("R50-FPN", FPN, r50, 3), ("tiny", TINY, None, 24):
             if "inference" in parts:
-                inference(*model, files[:count])
+                inference(title, file, weights, files[:count])
             if "folder" in parts:
-                folder(*model, files[:count], scratch)
+                folder(title, file, weights, files[:count], scratch)
             if "training" in parts:
-                training(*model, data, scratch)
+                training(title, file, weights, data, scratch)
 
 
 if __name__ == "__main__":

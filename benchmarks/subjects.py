@@ -56,7 +56,10 @@ def stand_in_r50(image: np.ndarray, path: Path) -> str:
 def clustered_boxes(count: int, objects: int = 30) -> Tensor:
     """Proposals as an RPN gives them: scattered around a few objects in a 1,000 x 800 image."""
     torch.manual_seed(0)
-    centre, size = torch.rand(objects, 2) * torch.tensor([1000, 800]), 30 + torch.rand(objects, 2) * 200
+    centre, size = (
+        torch.rand(objects, 2) * torch.tensor([1000, 800]),
+        30 + torch.rand(objects, 2) * 200,
+    )
     owner = torch.arange(count) % objects
     centre = centre[owner] + 0.12 * size[owner] * torch.randn(count, 2)
     size = size[owner] * (0.15 * torch.randn(count, 2)).exp()
@@ -67,5 +70,13 @@ def predictions(count: int, classes: int, objects: int = 30) -> Predictions:
     """Every proposal is a candidate in its object's class."""
     boxes = clustered_boxes(count, objects)
     scores = torch.rand(count, classes) * 1e-4
-    scores[torch.arange(count), torch.arange(count) % objects % classes] = 0.02 + torch.rand(count) ** 3 * 0.97
-    return Predictions(boxes[:, None], scores.to(DEVICE), torch.randn(count, 1024).to(DEVICE), boxes, boxes.new_tensor([1000, 800]))
+    scores[torch.arange(count), torch.arange(count) % objects % classes] = (
+        0.02 + torch.rand(count) ** 3 * 0.97
+    )
+    return Predictions(
+        boxes[:, None],
+        scores.to(DEVICE),
+        torch.randn(count, 1024).to(DEVICE),
+        boxes,
+        boxes.new_tensor([1000, 800]),
+    )

@@ -144,7 +144,9 @@ def write_shapes(root, counts=(8, 4), classes=("disc", "square"), seed=0, first_
                 ids = {"id": len(boxes) + 1, "image_id": index, "category_id": kind + first_id}
                 boxes.append(box | ids)
             cv2.imwrite(str(root / split / f"{split}{index}.png"), image)
-            images.append({"id": index, "file_name": f"{split}{index}.png", "width": 96, "height": 96})
+            images.append(
+                {"id": index, "file_name": f"{split}{index}.png", "width": 96, "height": 96}
+            )
         categories = [{"id": i, "name": name} for i, name in enumerate(classes, first_id)]
         content = {"info": {}, "images": images, "annotations": boxes, "categories": categories}
         (root / split / "_annotations.coco.json").write_text(json.dumps(content))

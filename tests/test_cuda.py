@@ -4,7 +4,18 @@ import json
 
 import pytest
 import torch
-from support import CONFIGS, SMALL_INPUT, assert_same_detections, config, example, losses_of, photo, random_boxes, run, seeded_model
+from support import (
+    CONFIGS,
+    SMALL_INPUT,
+    assert_same_detections,
+    config,
+    example,
+    losses_of,
+    photo,
+    random_boxes,
+    run,
+    seeded_model,
+)
 
 from relation_rcnn import Detector
 from relation_rcnn.engine.speed import accelerate
@@ -32,7 +43,9 @@ def test_detections_equal_the_cpus(detector, precision):
     for output in on_gpu([photo("cat")] * 2):
         found, expected = output["instances"].to("cpu"), detector(photo("cat"))["instances"]
         tolerance = 0.01 if precision == "float32" else 0.1
-        assert_same_detections(found[found.scores > 0.5], expected[expected.scores > 0.5], tolerance)
+        assert_same_detections(
+            found[found.scores > 0.5], expected[expected.scores > 0.5], tolerance
+        )
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])

@@ -30,6 +30,7 @@ MODEL:
       RANK: rank
       SAFE_START: False
       POSITIVE_WEIGHT: 4.0
+      LOSS_WEIGHT: 1.0
       CALIBRATE: False
 INPUT:
   MAX_SIZE_TRAIN: 1000

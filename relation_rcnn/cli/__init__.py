@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from . import check, evaluate, export, predict, train, upgrade
-from .common import add_shared_arguments, guarded
+from .common import add_shared_arguments, guarded, split_overrides
 
 COMMANDS = {
     "predict": predict,
@@ -32,5 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # In two steps, because argparse cannot mix flags into positionals under a subcommand.
     if not words or words[0] not in COMMANDS:
         parser.parse_args(words[:1])
-    args = subparsers.choices[words[0]].parse_intermixed_args(words[1:])
+    arguments, opts = split_overrides(words[1:])
+    args = subparsers.choices[words[0]].parse_intermixed_args(arguments)
+    args.opts = opts + getattr(args, "opts", [])
     return guarded(partial(COMMANDS[words[0]].run, args))

@@ -4,6 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from ..data import FORMATS, inspect_dataset, report
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -11,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=("coco", "yolo", "voc"),
+        choices=FORMATS,
         help="the labels to read where the folder holds more than one kind",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -23,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..data import inspect_dataset, report
+    if args.config_file or args.weights or args.opts:  # only then is PyTorch worth its import
+        from ..engine.configs import load_config
 
+        load_config(args.config_file, args.weights, args.opts)
     dataset = inspect_dataset(args.data, args.format)
     if args.json:
         print(json.dumps(report.summarize(dataset), indent=2))

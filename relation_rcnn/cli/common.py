@@ -1,6 +1,8 @@
 """What the commands and the scripts share: flags, and how a run ends."""
 
 import argparse
+import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,6 +11,21 @@ from pathlib import Path
 from .. import MISSING_DETECTRON2
 from ..data import FORMATS
 from ..errors import InputError, Interrupted
+
+CONFIG_KEY = re.compile(
+    r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
+    r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
+)
+
+
+def split_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    """Take out each config key with its value, so that no list of names or inputs swallows them."""
+    arguments: list[str] = []
+    opts: list[str] = []
+    for word in words:
+        is_key = CONFIG_KEY.fullmatch(word) and not os.path.exists(word)
+        (opts if is_key or len(opts) % 2 else arguments).append(word)
+    return arguments, opts
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +82,10 @@ def as_overrides(**flags: object) -> list[str]:
 def guarded(run: Callable[[], int]) -> int:
     """Run a command, and turn what a user can cause into a message and an exit status."""
     # Detectron2 0.6 calls PyTorch in ways that are deprecated; users can do nothing about it.
-    warnings.filterwarnings("ignore", message="torch.meshgrid|pkg_resources|.*torch.cuda.amp")
+    warnings.filterwarnings(
+        "ignore",
+        message="torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list",
+    )
     try:
         return run()
     except (InputError, OSError) as error:

@@ -1,17 +1,10 @@
 """Detect objects in images, folders, videos or a webcam, and draw them."""
 
 import argparse
-import os
-import re
 from pathlib import Path
 
 from ..errors import InputError
 from .common import add_class_names_argument, class_names, comma_separated
-
-CONFIG_KEY = re.compile(
-    r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
-    r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +42,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    words = args.inputs
-    keys = (i for i, w in enumerate(words) if CONFIG_KEY.fullmatch(w) and not os.path.exists(w))
-    first_key = next(keys, len(words))
-    return run_on(words[:first_key] + [args.data] * bool(args.data), words[first_key:], args)
+    return run_on(args.inputs + [args.data] * bool(args.data), args.opts, args)
 
 
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
@@ -68,7 +58,9 @@ def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
 
     with messages():
         sources = find_sources(inputs, Path(args.output), webcam=args.webcam)
-        detector = Detector(args.weights, args.config_file, opts=opts, class_names=class_names(args))
+        detector = Detector(
+            args.weights, args.config_file, opts=opts, class_names=class_names(args)
+        )
         failures = predict(
             detector,
             sources,

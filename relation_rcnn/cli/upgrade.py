@@ -7,7 +7,9 @@ from .common import add_class_names_argument, add_data_arguments, as_overrides, 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
-    parser.add_argument("--output", metavar="DIR", default="output/upgrade", help="default: %(default)s")
+    parser.add_argument(
+        "--output", metavar="DIR", default="output/upgrade", help="default: %(default)s"
+    )
     parser.add_argument("--seed", type=int)
     parser.add_argument("--steps", type=int, help="of fitting; default: by the dataset's size")
     add_class_names_argument(parser)

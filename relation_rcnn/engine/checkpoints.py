@@ -34,6 +34,10 @@ class Checkpoint:
     requires: dict[str, Any] = field(default_factory=dict)  # settings that hold under any config
 
     @property
+    def has_learned_nms(self) -> bool:
+        return any(key.startswith("roi_heads.postprocessor.") for key in self.weights)
+
+    @property
     def num_classes(self) -> int | None:
         rows = [len(v) for key, v in self.weights.items() if key.endswith("cls_score.weight")]
         return rows[-1] - 1 if rows else None

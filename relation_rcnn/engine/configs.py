@@ -1,7 +1,9 @@
 """Building one config from a file, a checkpoint and command-line overrides."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+import logging
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,9 @@ from ..errors import InputError
 from ..paths import CONFIGS
 from .checkpoints import Checkpoint, read_checkpoint
 
+logger = logging.getLogger(__name__)
+
+STOCK_DETECTIONS = 100
 TINY = str(CONFIGS / "relation_tiny.yaml")
 FPN = str(CONFIGS / "relation_fpn.yaml")
 
@@ -62,14 +67,33 @@ def load_config(
         if checkpoint.config is None:
             merge_file(cfg, FPN)
         else:
-            merge_stored(cfg, checkpoint, ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED"))
+            merge_stored(
+                cfg, checkpoint, ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED")
+            )
             cfg.TEST.EVAL_PERIOD = 0  # it was fitted to that run's length
     if checkpoint:
         merge_overrides(cfg, as_opts(checkpoint.requires))
     merge_overrides(cfg, opts)
     cfg.MODEL.WEIGHTS = weights
     _check(cfg)
+    make_room_for_crowds(cfg, overrides(opts))
     return cfg, checkpoint
+
+
+def make_room_for_crowds(cfg: CfgNode, explicit: Collection[str], most_objects: int = 0) -> None:
+    """Raise the limits that would cut a crowd short, but for those in `explicit`."""
+
+    def raise_to(key: str, value: int) -> None:
+        if key not in explicit and _keys(cfg)[key] < value:
+            cfg.merge_from_list([key, value])
+            logger.info("Raised %s to %d, to make room for crowded images.", key, value)
+
+    if most_objects > STOCK_DETECTIONS and cfg.TEST.DETECTIONS_PER_IMAGE >= 0:
+        raise_to("TEST.DETECTIONS_PER_IMAGE", math.ceil(1.2 * most_objects / 100) * 100)
+    if cfg.TEST.DETECTIONS_PER_IMAGE > STOCK_DETECTIONS:
+        for mode in ("TEST", "TRAIN"):
+            raise_to(f"MODEL.RPN.POST_NMS_TOPK_{mode}", 3 * cfg.TEST.DETECTIONS_PER_IMAGE)
+            raise_to(f"MODEL.RPN.PRE_NMS_TOPK_{mode}", 6 * cfg.TEST.DETECTIONS_PER_IMAGE)
 
 
 def merge_file(cfg: CfgNode, name: str) -> None:
@@ -118,7 +142,7 @@ def merge_overrides(cfg: CfgNode, opts: Sequence[Any]) -> None:
 
 
 def _keys(node: CfgNode, prefix: str = "") -> dict[str, Any]:
-    keys = {}
+    keys: dict[str, Any] = {}
     for key, value in node.items():
         is_node = isinstance(value, CfgNode)
         keys |= _keys(value, f"{prefix}{key}.") if is_node else {prefix + key: value}
@@ -135,7 +159,14 @@ def _explained(cfg: CfgNode, source: str) -> Iterator[None]:
         close = difflib.get_close_matches(key.upper(), _keys(cfg), n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise InputError(f"Unknown config key {key} in {source}.{hint}") from None
-    except (ValueError, TypeError, AttributeError, AssertionError, OSError, yaml.YAMLError) as error:
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+        OSError,
+        yaml.YAMLError,
+    ) as error:
         comma = "<class 'tuple'> vs. <class" in str(error)
         hint = '\nA tuple of one item needs a comma, as in ("val",).' if comma else ""
         raise InputError(f"Cannot use {source}: {error}{hint}") from None

@@ -12,16 +12,19 @@ from tqdm import tqdm
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A progress bar on the main process. Into a file or a pipe, it is drawn twice a minute."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    hidden = not comm.is_main_process()
-    return tqdm(items, mininterval=interval, maxinterval=30, disable=hidden, **options)
+    """A progress bar on the main process. Into a file or a pipe, it is a line twice a minute."""
+    if not sys.stderr.isatty():
+        options |= {"mininterval": 30, "position": 0, "bar_format": "{l_bar}{bar}{r_bar}\n"}
+        if not options.get("leave", True):
+            options["delay"] = 30
+    return tqdm(items, maxinterval=30, disable=not comm.is_main_process(), **options)
 
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if comm.is_main_process():
-            tqdm.write(self.format(record))
+            write = tqdm.write if sys.stderr.isatty() else print
+            write(self.format(record))
             sys.stdout.flush()
 
 

@@ -28,6 +28,11 @@ class Split:
     def objects(self) -> list[dict[str, Any]]:
         return [box for record in self.records for box in record["annotations"]]
 
+    @property
+    def most_objects(self) -> int:
+        """In one image."""
+        return max((len(record["annotations"]) for record in self.records), default=0)
+
     def with_classes(self, classes: list[str]) -> "Split":
         if classes == self.classes:
             return self
@@ -47,7 +52,7 @@ class Datasets:
         self._cfg = cfg
         self._root = self._load(cfg.DATASETS.ROOT) if cfg.DATASETS.ROOT else None
 
-    def train(self) -> list[Split]:
+    def train(self, *, boxes_only: bool = False) -> list[Split]:
         splits = self._splits(self._cfg.DATASETS.TRAIN, "train")
         if not splits:
             raise InputError("No training data: pass --data DIR, or set DATASETS.TRAIN.")
@@ -56,7 +61,7 @@ class Datasets:
             raise InputError(f"The training data ({splits[0].label}) has no labelled objects.")
         for key, field in (("MASK_ON", "segmentation"), ("KEYPOINT_ON", "keypoints")):
             lacking = sum(field not in box and not box.get("iscrowd") for box in objects)
-            if self._cfg.MODEL[key] and lacking:
+            if self._cfg.MODEL[key] and lacking and not boxes_only:
                 raise InputError(
                     f"MODEL.{key} is set, but {lacking} of the {len(objects)} objects in "
                     f"{splits[0].label} have no {field}."

@@ -40,7 +40,9 @@ def export(
 
     if output.suffix.lower() != ".onnx":
         raise InputError(f"--output is {output}; it must be a file name that ends in .onnx.")
-    cfg, model, names = load_model(config_file, weights, [*opts, "MODEL.DEVICE", "cpu"], class_names)
+    cfg, model, names = load_model(
+        config_file, weights, [*opts, "MODEL.DEVICE", "cpu"], class_names
+    )
     _refuse_unexportable(cfg)
     photo = Datasets(cfg).to_score()[0].records[0]["file_name"] if cfg.DATASETS.ROOT else None
     image = read_image(photo or SAMPLE_IMAGE)
@@ -121,7 +123,9 @@ def _metadata(cfg: CfgNode, class_names: list[str]) -> dict[str, str]:
     }
 
 
-def _agree(found: Instances, boxes: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor) -> bool:
+def _agree(
+    found: Instances, boxes: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor
+) -> bool:
     """Rounding can swap near ties, so nine detections in ten must have a twin."""
     twins = (
         (torch.cdist(boxes, found.pred_boxes.tensor, p=float("inf")) < 1)

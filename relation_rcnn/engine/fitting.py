@@ -1,5 +1,8 @@
 """Training a learned NMS on a frozen detector's scenes."""
 
+import copy
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
@@ -8,7 +11,7 @@ from ..modeling import LearnedNMS
 from .console import progress
 from .scenes import Scene
 
-SCENES_A_STEP = 4
+MAX_VIEWS, MAX_STEPS = 1000, 1500
 
 
 def fit(
@@ -19,13 +22,14 @@ def fit(
     steps: int,
     learning_rate: float = 5e-3,
     weight_decay: float = 0.05,
+    batch_size: int = 4,
     seed: int = 0,
 ) -> None:
     """Train these of its `parameters`, in place."""
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     postprocessor.train().requires_grad_(False)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p.requires_grad_() for p in parameters if p.dim() > 1]},
         {"params": [p.requires_grad_() for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
@@ -34,7 +38,7 @@ def fit(
         optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
     )
     for _ in progress(range(steps), desc="Fitting", unit="step", leave=False):
-        batch = [scenes[index] for index in rng.integers(len(scenes), size=SCENES_A_STEP)]
+        batch = [scenes[index] for index in rng.integers(len(scenes), size=batch_size)]
         losses = postprocessor.losses([s.predictions for s in batch], [s.target for s in batch])
         optimizer.zero_grad()
         torch.stack(list(losses.values())).sum().backward()
@@ -44,8 +48,20 @@ def fit(
     postprocessor.eval()
 
 
-def without_appearance(postprocessor: LearnedNMS) -> list[nn.Parameter]:
-    """The parameters worth fitting on a frozen detector, whose features only invite overfitting."""
-    network = postprocessor.network
-    held = set(network.local_parameters()) - set(getattr(network, "local_cues", nn.Identity()).parameters())
-    return [parameter for parameter in postprocessor.parameters() if parameter not in held]
+def views_of(records: list[dict[str, Any]], rng: np.random.Generator) -> list[dict[str, Any]]:
+    """The records to run the detector on: each up to three times, in random order."""
+    repeated = [records[i] for _ in range(3) for i in rng.permutation(len(records))]
+    return repeated[:MAX_VIEWS]
+
+
+def fit_to_detector(
+    start: LearnedNMS, scenes: list[Scene], *, steps: int | None = None, seed: int = 0
+) -> LearnedNMS:
+    """A fitted copy of `start`. Appearance is left out where the network has overlap cues."""
+    fitted = copy.deepcopy(start)
+    network = fitted.network
+    held = network.appearance if network.local_parameters() else None
+    frozen = set(held.parameters()) if held else set()
+    parameters = [parameter for parameter in fitted.parameters() if parameter not in frozen]
+    fit(fitted, parameters, scenes, steps=steps or min(MAX_STEPS, 4 * len(scenes)), seed=seed)
+    return fitted

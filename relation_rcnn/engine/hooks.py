@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from detectron2.engine import HookBase
+from detectron2.engine import HookBase, hooks
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 
@@ -47,6 +47,16 @@ class Validation(HookBase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.since_best = state["best"], state["since_best"]
+
+
+class LRScheduler(hooks.LRScheduler):
+    """Logs the rate that SOLVER.BASE_LR sets, not that of the backbone's larger group."""
+
+    def before_train(self) -> None:
+        super().before_train()
+        base = self.trainer.cfg.SOLVER.BASE_LR
+        rates = self.scheduler.base_lrs
+        self._best_param_group_id = min(range(len(rates)), key=lambda i: abs(rates[i] - base))
 
 
 class ProgressBar(HookBase):

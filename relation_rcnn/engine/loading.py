@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
-from detectron2.modeling import build_model
-from torch import nn
+from detectron2.modeling import GeneralizedRCNN, build_model
 
 from ..errors import InputError
 from .checkpoints import Checkpoint
@@ -15,7 +14,7 @@ from .weights import load_for_inference
 
 class Loaded(NamedTuple):
     cfg: CfgNode
-    model: nn.Module
+    model: GeneralizedRCNN
     class_names: list[str]
 
 
@@ -37,7 +36,9 @@ def build_loaded(
 ) -> Loaded:
     """Class names, given or stored, set the number of classes unless `opts` does."""
     if checkpoint is None:
-        raise InputError("The config names no checkpoint, so every layer is random: pass --weights.")
+        raise InputError(
+            "The config names no checkpoint, so every layer is random: pass --weights."
+        )
     names = list(class_names or checkpoint.class_names or [])
     if names and checkpoint.num_classes not in (None, len(names)):
         raise InputError(

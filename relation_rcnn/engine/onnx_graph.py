@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import ImageList
 from torch import Tensor, nn
 
@@ -30,7 +31,7 @@ class _Resize(torch.autograd.Function):
 class WholeDetector(nn.Module):
     """(H, W, 3) uint8 BGR -> boxes (M, 4) in the image's pixels, scores (M,), classes (M,)."""
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+    def __init__(self, cfg: CfgNode, model: GeneralizedRCNN) -> None:
         super().__init__()
         self.model = model
         self.short_side, self.long_side = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
@@ -47,8 +48,8 @@ class WholeDetector(nn.Module):
         pixels = pixels[:, [2, 1, 0]] if self.rgb else pixels
         pixels = (pixels - model.pixel_mean) / model.pixel_std
         multiple = max(model.backbone.size_divisibility, 1)
-        bottom, right = ((multiple - size % multiple) % multiple).unbind()
-        images = ImageList(F.pad(pixels, [0, right, 0, bottom]), [size])
+        padding: Any = (multiple - size % multiple) % multiple  # traced, so not plain integers
+        images = ImageList(F.pad(pixels, [0, padding[1], 0, padding[0]]), [size])
 
         features = model.backbone(images.tensor)
         proposals, _ = model.proposal_generator(images, features)

@@ -113,7 +113,7 @@ def _precision_recall(precision: np.ndarray, names: list[str]) -> Axes:
     axes = _axes(f"Precision and recall at IoU {IOU}", "recall", "precision")
     lines = axes.plot(np.linspace(0, 1, len(precision)), precision)
     for index, line in enumerate(lines):
-        line.set_linestyle(["-", "--", ":"][index // 10 % 3])
+        line.set(linestyle=["-", "--", ":"][index // 10 % 3])
     axes.set(xlim=(0, 1), ylim=(0, 1.02))
     axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + len(names) // 16)
     return axes
@@ -146,6 +146,8 @@ def _samples(
         labels = [f"{classes[d['class']]} {d['score']:.0%}" for d in detections]
         panel = np.zeros((SAMPLE_SIDE, SAMPLE_SIDE, 3), np.uint8)
         small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-        panel[: size[1], : size[0]] = draw_boxes(small, boxes, labels, [d["class"] for d in detections])
+        panel[: size[1], : size[0]] = draw_boxes(
+            small, boxes, labels, [d["class"] for d in detections]
+        )
         panels.append(panel)
     return grid(panels)

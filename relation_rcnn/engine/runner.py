@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeTransform
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Instances
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
@@ -21,12 +22,14 @@ from .speed import accelerate, autocast, choose_precision
 class TorchRunner:
     """Takes over `model`, which is changed for inference and cannot be trained or saved after."""
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+    def __init__(self, cfg: CfgNode, model: GeneralizedRCNN) -> None:
         if cfg.INPUT.RESIZE not in ("detectron2", "torchvision"):
-            raise InputError(f"INPUT.RESIZE is {cfg.INPUT.RESIZE!r}; use detectron2 or torchvision.")
+            raise InputError(
+                f"INPUT.RESIZE is {cfg.INPUT.RESIZE!r}; use detectron2 or torchvision."
+            )
         self.device = torch.device(cfg.MODEL.DEVICE)
         self.precision = choose_precision(cfg)
-        self.model = accelerate(model.eval().requires_grad_(False))
+        self.model: GeneralizedRCNN = accelerate(model.eval().requires_grad_(False))
         self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
         self._input = cfg.INPUT
         self._augmented = cfg.TEST.AUG.ENABLED
@@ -37,7 +40,9 @@ class TorchRunner:
         """A BGR image as the model's input, at `zoom` times the test size. Thread-safe."""
         height, width = image.shape[:2]
         options = self._input
-        scale = min(options.MIN_SIZE_TEST / min(height, width), options.MAX_SIZE_TEST / max(height, width))
+        scale = min(
+            options.MIN_SIZE_TEST / min(height, width), options.MAX_SIZE_TEST / max(height, width)
+        )
         scale = zoom * (scale if scale and not self._augmented else 1.0)
         if options.RESIZE == "torchvision":
             size = [max(int(side * scale), 1) for side in (height, width)]

@@ -15,9 +15,12 @@ def earlier_run(output: Path, resume: bool) -> str | None:
     pointer = output / LAST_CHECKPOINT
     if resume and pointer.is_file():
         return str(output / pointer.read_text(encoding="utf-8").strip())
-    if any(output.glob("model_*.pth")):
-        way_on = "add --resume to go on with it, or " if pointer.is_file() else ""
-        raise InputError(f"{output} holds an earlier run: {way_on}choose another output folder.")
+    refuse_earlier_run(output, "add --resume to go on with it, or " * pointer.is_file())
     if resume:
         logger.info("%s has no checkpoint to resume from, so a new run starts.", output)
     return None
+
+
+def refuse_earlier_run(output: Path, other_way: str = "") -> None:
+    if any(output.glob("model_*.pth")):
+        raise InputError(f"{output} holds an earlier run: {other_way}choose another output folder.")

@@ -70,7 +70,9 @@ def detections_in(
 
 def _target(record: dict[str, Any], size: tuple[int, int], mirror: bool) -> Instances:
     objects = [box for box in record["annotations"] if not box.get("iscrowd")]
-    corners = [BoxMode.convert(b["bbox"], BoxMode(b["bbox_mode"]), BoxMode.XYXY_ABS) for b in objects]
+    corners = [
+        BoxMode.convert(b["bbox"], BoxMode(b["bbox_mode"]), BoxMode.XYXY_ABS) for b in objects
+    ]
     boxes: Tensor = torch.tensor(corners, dtype=torch.float32).reshape(-1, 4)
     boxes *= torch.tensor([size[1] / record["width"], size[0] / record["height"]] * 2)
     if mirror:

@@ -9,7 +9,7 @@ from detectron2.utils import comm
 
 from ..errors import InputError
 from .checkpoints import Checkpoint
-from .configs import is_exported, load_config, overrides
+from .configs import is_exported, load_config, make_room_for_crowds, overrides
 from .datasets import Datasets, Split
 from .detector import Detector
 from .evaluation import Evaluator, summary
@@ -31,6 +31,8 @@ def evaluate(
     exported = Detector(weights, config_file, opts=opts) if is_exported(weights) else None
     cfg, checkpoint = (exported.cfg, None) if exported else load_config(config_file, weights, opts)
     splits = Datasets(cfg).to_score(split)
+    if not exported:
+        make_room_for_crowds(cfg, overrides(opts), max(s.most_objects for s in splits))
     names = class_names or names_for(checkpoint, splits[0])
     detector = exported or Detector.from_model(*build_loaded(cfg, checkpoint, opts, names))
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ROIAlign
 from detectron2.modeling.poolers import (
     ROIPooler,
     assign_boxes_to_levels,
@@ -11,6 +11,7 @@ from detectron2.modeling.poolers import (
 )
 from detectron2.structures import Boxes
 from torch import Tensor, nn
+from torchvision.ops import deform_conv2d
 
 from ..errors import InputError
 from ..layers.linear import Linear
@@ -29,7 +30,9 @@ def choose_precision(cfg: CfgNode) -> torch.dtype:
         raise InputError(f"MODEL.PRECISION is {name!r}; use auto, {', '.join(PRECISIONS)}.")
     device = torch.device(cfg.MODEL.DEVICE)
     if device.type == "cuda":
-        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+        return (
+            torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+        )
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
@@ -75,15 +78,29 @@ class FastPooler(ROIPooler):
         )
 
 
+class PortableDeformConv(DeformConv):
+    """Uses torchvision's operator, which also trains on a CPU and under autocast."""
+
+    def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        with full_precision(x):
+            inputs = x.float().contiguous(), offset.float().contiguous(), self.weight
+            x = deform_conv2d(*inputs, None, self.stride, self.padding, self.dilation)
+        x = x if self.norm is None else self.norm(x)
+        return x if self.activation is None else self.activation(x)
+
+
 def accelerate(model: nn.Module) -> nn.Module:
     """Switch the model's layers to their fast forms, in place. It trains and saves as before."""
-    for module in model.modules():
+    for name, module in model.named_modules():
         if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
             module.__class__ = FoldedConv2d
+        elif type(module) is DeformConv:
+            module.__class__ = PortableDeformConv
         elif type(module) is ROIPooler:
             module.__class__ = FastPooler
         elif type(module) is nn.Linear:
             module.__class__ = Linear
-        if isinstance(module, nn.Conv2d):
+        # The keypoint loss cannot take channels-last logits.
+        if isinstance(module, nn.Conv2d) and "keypoint_head" not in name:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
     return model

@@ -43,12 +43,13 @@ class MixedPrecisionStep(TrainerBase):
         batch = next(self._batches)
         with autocast(self.device, self.precision):
             losses = self.model(batch)
+        values = torch.stack([loss.float() for loss in losses.values()])
         self.optimizer.zero_grad()
-        self.scaler.scale(sum(losses.values())).backward()
+        self.scaler.scale(values.sum()).backward()
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.max_grad_norm, foreach=True)
 
-        values = torch.stack([loss.detach().float() for loss in losses.values()])
+        values = values.detach()
         if comm.get_world_size() > 1:
             dist.all_reduce(values)
         metrics = dict(zip(losses, (values / comm.get_world_size()).tolist()))

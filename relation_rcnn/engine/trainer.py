@@ -25,7 +25,7 @@ from .datasets import Split
 from .detector import Detector
 from .evaluation import Evaluator, Results, summary
 from .files import atomic_write
-from .hooks import ProgressBar, Validation
+from .hooks import LRScheduler, ProgressBar, Validation
 from .runs import LAST_CHECKPOINT
 from .solver import build_optimizer
 from .speed import accelerate, choose_precision
@@ -69,7 +69,7 @@ class Trainer(DefaultTrainer):
         return build_detection_train_loader(cfg, mapper=TrainingMapper(cfg, is_train=True))
 
     def build_hooks(self) -> list[Any]:
-        test, steps = self.cfg.TEST, [hooks.IterationTimer(), hooks.LRScheduler(), ProgressBar()]
+        test, steps = self.cfg.TEST, [hooks.IterationTimer(), LRScheduler(), ProgressBar()]
         if test.PRECISE_BN.ENABLED and get_bn_modules(self.model):
             loader = self.build_train_loader(self._data_cfg)
             steps.append(
@@ -97,6 +97,7 @@ class Trainer(DefaultTrainer):
                     if period > 0 and (self.iter + 1) % period == 0:
                         self.save(f"model_{self.iter:07d}")
             finally:
+                self.iter += 1  # as Detectron2's hooks expect
                 self.after_train()
 
     def validate(self) -> Results:
@@ -142,7 +143,7 @@ class Trainer(DefaultTrainer):
             self.run_step()
         except FloatingPointError as error:
             raise InputError(self._diverged(error)) from None
-        except (RuntimeError, StopIteration):
+        except Exception:
             if not self._signal:
                 raise
             self.iter -= 1  # the signal also ended the loader's workers, so this step never ran
@@ -168,6 +169,8 @@ class Trainer(DefaultTrainer):
     def _noting_signals(self) -> Iterator[None]:
         def note(number: int, frame: Any) -> None:
             self._signal = number
+            if hasattr(signal, "SIGCHLD"):  # PyTorch would raise, mid-save, as its workers die
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
         previous = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM)}
         try:

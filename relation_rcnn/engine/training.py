@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
-from detectron2.modeling import build_model
+from detectron2.modeling import GeneralizedRCNN, build_model
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
@@ -47,6 +47,7 @@ def train(
         )
 
     splits, validation = _open_data(cfg, start, resumed)
+    configs.make_room_for_crowds(cfg, explicit, max(s.most_objects for s in splits + validation))
     class_names = splits[0].classes
     num_images = sum(len(split.records) for split in splits)
     if epochs is None and not (config_file or resumed or "SOLVER.MAX_ITER" in explicit):
@@ -117,16 +118,20 @@ def _open_data(
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(names)
     if cfg.MODEL.KEYPOINT_ON and splits[0].keypoint_names:
         cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = len(splits[0].keypoint_names)
-    if any(isinstance(b.get("segmentation"), dict) and not b.get("iscrowd") for b in splits[0].objects):
+    if any(
+        isinstance(b.get("segmentation"), dict) and not b.get("iscrowd") for b in splits[0].objects
+    ):
         cfg.INPUT.MASK_FORMAT = "bitmask"
     sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits + validation)
     logger.info("Images: %s. Classes: %d.", sizes, len(names))
     return [split.with_classes(names) for split in splits], validation
 
 
-def _freeze_detector(cfg: CfgNode, model: torch.nn.Module, start: Checkpoint | None) -> None:
+def _freeze_detector(cfg: CfgNode, model: GeneralizedRCNN, start: Checkpoint | None) -> None:
     if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS" or start is None:
-        raise InputError("SOLVER.FREEZE_DETECTOR needs LearnedNMS and a trained detector's weights.")
+        raise InputError(
+            "SOLVER.FREEZE_DETECTOR needs LearnedNMS and a trained detector's weights."
+        )
     load_for_inference(model, start)  # a layer left random would stay so
     FrozenBatchNorm2d.convert_frozen_batchnorm(model).requires_grad_(False)
     model.roi_heads.postprocessor.requires_grad_(True)

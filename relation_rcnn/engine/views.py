@@ -87,13 +87,16 @@ class Views:
         if not (show_relations or compare):
             return
         cfg, runner = detector.cfg, detector.runner
-        heads = getattr(runner.model, "roi_heads", None) if isinstance(runner, TorchRunner) else None
+        heads = (
+            getattr(runner.model, "roi_heads", None) if isinstance(runner, TorchRunner) else None
+        )
         if heads is None or not hasattr(heads, "postprocessor"):
             raise InputError(
                 "--show-relations and --compare need a PyTorch checkpoint, RelationROIHeads "
                 "and no test-time augmentation."
             )
-        runner.batch_size = 1
+        assert isinstance(runner, TorchRunner)
+        runner.batch_size, self._context = 1, runner.context
         self._watch("heads", heads)
         self._watch("postprocessor", heads.postprocessor)
         if compare:
@@ -111,7 +114,8 @@ class Views:
         self, image: np.ndarray, found: Instances, *, fixed_size: bool = False
     ) -> dict[str, Callable[[], np.ndarray]]:
         """For each suffix of a file's name, a function that draws it and may run on any thread."""
-        plans = {"": partial(draw_detections, image, found, self._names)}
+        plans: dict[str, Callable[[], np.ndarray]] = {}
+        plans[""] = partial(draw_detections, image, found, self._names)
         if self._nms is not None:
             (predictions,), _ = self._seen["postprocessor"]
             greedy = self.select(self._on(image, self._nms(predictions)))
@@ -150,7 +154,7 @@ class Views:
         assert self._relation is not None
         found = self.select(self._on(image, self._seen["postprocessor"][1]))[:PANELS]
         features, proposals = self._seen["relation"][0][:2]
-        with torch.no_grad(), torch.autocast(features.device.type, features.dtype, enabled=False):
+        with self._context():
             weights = self._relation.attention(features, proposals, found.rows.to(features.device))
         proposals = proposals.cpu() * self._scale(image)
         related = []

@@ -46,7 +46,9 @@ def load_for_inference(model: nn.Module, checkpoint: Checkpoint) -> None:
     raise InputError("\n  ".join([f"{checkpoint.path} does not fit the model.", *problems, advice]))
 
 
-def load_for_training(model: nn.Module, checkpoint: Checkpoint, class_names: list[str] | None = None) -> None:
+def load_for_training(
+    model: nn.Module, checkpoint: Checkpoint, class_names: list[str] | None = None
+) -> None:
     """Load what fits. The rows of classes that the checkpoint shares by name are kept."""
     weights = checkpoint.weights
     if class_names and checkpoint.class_names and checkpoint.class_names != class_names:

@@ -67,7 +67,7 @@ def pyramid_roi_align(
             per_sample_weights=torch.cat(weights).to(table.dtype),
         )
     bins = bins.to(maps[0].dtype).view(len(rois), size, size, -1)
-    return bins.index_select(0, order.argsort()).permute(0, 3, 1, 2)
+    return bins.index_select(0, order.argsort()).permute(0, 3, 1, 2).contiguous()
 
 
 def _axis_weights(

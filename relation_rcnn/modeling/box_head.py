@@ -48,7 +48,9 @@ class RelationBoxHead(FastRCNNConvFCHead):
                 f"each of the {len(fc_dims)} layers of MODEL.ROI_BOX_HEAD.NUM_FC."
             )
         self.relations = nn.ModuleList(
-            nn.ModuleList(RelationModule(dim, normalize=normalize, **module_options) for _ in range(count))
+            nn.ModuleList(
+                RelationModule(dim, normalize=normalize, **module_options) for _ in range(count)
+            )
             for dim, count in zip(fc_dims, num_modules)
         )
         for module in self.modules():

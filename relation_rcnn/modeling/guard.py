@@ -18,7 +18,10 @@ _stock_from_config = ROIHeads.from_config.__func__
 
 def _checked_from_config(cls: type, cfg: CfgNode) -> dict[str, Any]:
     if "POSTPROCESSOR" in cfg.MODEL and not issubclass(cls, RelationROIHeads):
-        head, postprocessor = cfg.MODEL.ROI_BOX_HEAD.NAME, cfg.MODEL.POSTPROCESSOR.get("NAME", "NMS")
+        head, postprocessor = (
+            cfg.MODEL.ROI_BOX_HEAD.NAME,
+            cfg.MODEL.POSTPROCESSOR.get("NAME", "NMS"),
+        )
         if head == "RelationBoxHead" or postprocessor != "NMS":
             part = head if head == "RelationBoxHead" else postprocessor
             cascade = "Cascade" if issubclass(cls, CascadeROIHeads) else ""

@@ -38,7 +38,7 @@ class LearnedNMS(PostProcessor):
         candidates_per_detection: int = 10,
         candidates_per_class: int = 0,
         positive_weight: float = 1.0,
-        loss_weight: float = 1.0,
+        loss_weight: float = 0.2,
         calibrate: bool = True,
         pretrained: bool = True,
         score_threshold: float = 0.05,
@@ -94,7 +94,9 @@ class LearnedNMS(PostProcessor):
     def portable_state(self) -> dict[str, Tensor]:
         """The weights that know no classes and no backbone."""
         local = set(self.network.local_parameters())
-        return {name: value.detach() for name, value in self.named_parameters() if value not in local}
+        return {
+            name: value.detach() for name, value in self.named_parameters() if value not in local
+        }
 
     def rescore(self, predictions: Predictions) -> Detections:
         with full_precision(predictions.scores):
@@ -116,7 +118,7 @@ class LearnedNMS(PostProcessor):
         per_class = self.candidates_per_class * len(targets)
         losses = {"loss_duplicates": self.loss_weight * duplicates / (per_class or scale)}
         if self.calibration is not None:
-            losses["loss_calibration"] = 0.1 * calibration / scale
+            losses["loss_calibration"] = 0.1 * self.loss_weight * calibration / scale
         return losses
 
     def _judge(self, predictions: Predictions, threshold: float) -> tuple[Detections, Tensor]:
@@ -133,7 +135,9 @@ class LearnedNMS(PostProcessor):
         s1 = self.network(candidates, predictions).sigmoid().flatten(0, 1)
         return flat, flat.scores[:, None] * s1
 
-    def _image_losses(self, predictions: Predictions, target: Instances, threshold: float) -> Tensor:
+    def _image_losses(
+        self, predictions: Predictions, target: Instances, threshold: float
+    ) -> Tensor:
         candidates, each = self._judge(predictions, threshold)
         truth = target.gt_boxes.tensor, target.gt_classes
         wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))

@@ -7,12 +7,22 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import DefaultPredictor
 from detectron2.modeling import build_model
-from support import FPN, NARROW, STOCK, TINY, assert_same_detections, config, photo, save_as_zoo, seeded_model, words
+from support import (
+    FPN,
+    NARROW,
+    STOCK,
+    TINY,
+    assert_same_detections,
+    config,
+    photo,
+    save_as_zoo,
+    seeded_model,
+    words,
+)
 
 from relation_rcnn import Detector, InputError
 from relation_rcnn.engine.checkpoints import read_checkpoint, write_checkpoint
 from relation_rcnn.engine.weights import load_for_training
-
 
 
 @pytest.fixture
@@ -50,7 +60,14 @@ def test_stock_weights_work_under_the_relation_config(tmp_path, form):
         path = tmp_path / "model.pth"
     detector = Detector(path, FPN, opts=words(NARROW))
     assert detector.class_names[:2] == (["person", "bicycle"] if form == "pkl" else ["0", "1"])
-    plain = DefaultPredictor(config({"MODEL.ROI_HEADS.NUM_CLASSES": 80, "MODEL.WEIGHTS": save_as_zoo(stock, tmp_path / "z.pkl")}))
+    plain = DefaultPredictor(
+        config(
+            {
+                "MODEL.ROI_HEADS.NUM_CLASSES": 80,
+                "MODEL.WEIGHTS": save_as_zoo(stock, tmp_path / "z.pkl"),
+            }
+        )
+    )
     assert_same_detections(detector(photo())["instances"], plain(photo())["instances"])
 
 
@@ -95,8 +112,12 @@ def test_fine_tuning_keeps_the_rows_of_shared_classes(saved, caplog):
     with caplog.at_level("INFO"):
         load_for_training(model, checkpoint, ["new", "b"])
     new, old = model.roi_heads.box_predictor, checkpoint.weights
-    assert torch.equal(new.cls_score.weight[1:], old["roi_heads.box_predictor.cls_score.weight"][[1, 3]])
-    assert torch.equal(new.bbox_pred.weight[4:], old["roi_heads.box_predictor.bbox_pred.weight"][4:8])
+    assert torch.equal(
+        new.cls_score.weight[1:], old["roi_heads.box_predictor.cls_score.weight"][[1, 3]]
+    )
+    assert torch.equal(
+        new.bbox_pred.weight[4:], old["roi_heads.box_predictor.bbox_pred.weight"][4:8]
+    )
     assert "New classes: new" in caplog.text
 
 
@@ -111,7 +132,9 @@ class Payload:
 @pytest.mark.parametrize("name", ["model.pth", "model.pkl"])
 def test_opening_a_checkpoint_runs_no_code(tmp_path, name):
     with (tmp_path / name).open("wb") as file:
-        (torch.save if name.endswith("pth") else pickle.dump)({"model": Payload(tmp_path / "ran")}, file)
+        (torch.save if name.endswith("pth") else pickle.dump)(
+            {"model": Payload(tmp_path / "ran")}, file
+        )
     with pytest.raises(InputError, match="could run code"):
         Detector(tmp_path / name)
     assert not (tmp_path / "ran").exists()

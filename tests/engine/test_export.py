@@ -49,7 +49,9 @@ def test_it_agrees_with_pytorch(exported, detector, name):
 def test_predict_and_eval_take_the_file(exported, tmp_path, real_data):
     assert run("predict", PHOTOS / "cat.jpg", "--weights", exported, "--output", tmp_path) == 0
     assert json.loads((tmp_path / "detections.json").read_text())[0]["class_name"] == "cat"
-    assert run("eval", "--data", real_data / "coco", "--weights", exported, "--output", tmp_path) == 0
+    assert (
+        run("eval", "--data", real_data / "coco", "--weights", exported, "--output", tmp_path) == 0
+    )
     assert json.loads((tmp_path / "results.json").read_text())["bbox"]["AP-person"] > 10
 
 

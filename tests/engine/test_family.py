@@ -8,24 +8,56 @@ import sys
 import pytest
 import torch
 from detectron2.modeling import GeneralizedRCNNWithTTA
-from support import CONFIGS, NARROW, PHOTOS, ROOT, STOCK, assert_same_detections, config, photo, run, seeded_model, words
+from support import (
+    CONFIGS,
+    NARROW,
+    PHOTOS,
+    ROOT,
+    STOCK,
+    assert_same_detections,
+    config,
+    photo,
+    run,
+    seeded_model,
+    words,
+)
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
 from relation_rcnn import Detector
-from relation_rcnn.modeling.roi_heads import to_instances
 from relation_rcnn.layers.predictions import Detections
+from relation_rcnn.modeling.roi_heads import to_instances
 
-FEW = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0, "TEST.DETECTIONS_PER_IMAGE": 3, "MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATE_THRESH": 0.0}
+FEW = {
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+    "TEST.DETECTIONS_PER_IMAGE": 3,
+    "MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATE_THRESH": 0.0,
+}
 
 
 @pytest.mark.parametrize(
     "family, task, field",
-    [("mask", "segm", "segmentation"), ("keypoint", "keypoints", "keypoints"), ("cascade", "segm", "segmentation")],
+    [
+        ("mask", "segm", "segmentation"),
+        ("keypoint", "keypoints", "keypoints"),
+        ("cascade", "segm", "segmentation"),
+    ],
 )
 def test_train_evaluate_predict(real_data, tmp_path, family, task, field):
     file = CONFIGS / f"relation_{family}_fpn.yaml"
     settings = NARROW | FEW | {"MODEL.WEIGHTS": "", "SOLVER.MAX_ITER": 2}
-    assert run("train", "--data", real_data / "coco", "--config-file", file, "--output", tmp_path, settings) == 0
+    assert (
+        run(
+            "train",
+            "--data",
+            real_data / "coco",
+            "--config-file",
+            file,
+            "--output",
+            tmp_path,
+            settings,
+        )
+        == 0
+    )
     assert json.loads((tmp_path / "results.json").read_text())[task]["AP"] >= 0
     flags = "--weights", tmp_path / "model_final.pth", "--output", tmp_path / "drawn"
     assert run("predict", PHOTOS / "cat.jpg", *flags, "--confidence-threshold", 0) == 0
@@ -43,7 +75,9 @@ def test_augmentation_with_nms_equals_detectron2s():
     ours.load_state_dict(stock.state_dict())
     detector = Detector.from_model(cfg, ours, list("abc"))
     with torch.no_grad():
-        (expected,) = GeneralizedRCNNWithTTA(cfg, stock, batch_size=1)([detector.runner.prepare(photo())])
+        (expected,) = GeneralizedRCNNWithTTA(cfg, stock, batch_size=1)(
+            [detector.runner.prepare(photo())]
+        )
     found = detector(photo())["instances"]
     assert_same_detections(found, expected["instances"])
     assert (found.pred_masks != expected["instances"].pred_masks).float().mean() < 1e-3
@@ -59,10 +93,19 @@ def test_augmented_views_merge_into_one_detection(name):
 def test_the_lazy_config_trains_and_evaluates(real_data, tmp_path):
     resize = "dataloader.{}.mapper.augmentations.0.short_edge_length=32"
     overrides = [resize.format("train"), resize.format("test"), "train.init_checkpoint=''"]
-    overrides += ["train.max_iter=1", f"train.output_dir={tmp_path}", "model.pixel_std=[999,999,999]"]
+    overrides += [
+        "train.max_iter=1",
+        f"train.output_dir={tmp_path}",
+        "model.pixel_std=[999,999,999]",
+    ]
     overrides += ["model.proposal_generator.post_nms_topk=[5,5]", "dataloader.train.num_workers=0"]
     overrides += ["dataloader.evaluator.use_fast_impl=False"]
-    command = [sys.executable, ROOT / "train_net.py", "--config-file", CONFIGS / "relation_fpn_lazy.py"]
+    command = [
+        sys.executable,
+        ROOT / "train_net.py",
+        "--config-file",
+        CONFIGS / "relation_fpn_lazy.py",
+    ]
     environment = os.environ | {"DETECTRON2_DATASETS": str(real_data)}
     subprocess.run(command + overrides, env=environment, check=True, stdout=subprocess.DEVNULL)
     assert "loss_duplicates" in (tmp_path / "metrics.json").read_text()
@@ -73,13 +116,13 @@ def test_the_lazy_config_trains_and_evaluates(real_data, tmp_path):
 def test_torchvision_weights_give_torchvisions_detections(tmp_path, name, size):
     torch.manual_seed(0)
     options = {"min_size": size, "rpn_post_nms_top_n_test": 60, "box_detections_per_img": 30}
-    model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=3, **options).eval()
+    model = fasterrcnn_resnet50_fpn(
+        weights=None, weights_backbone=None, num_classes=3, **options
+    ).eval()
     for key, value in model.state_dict().items():
         if key.endswith("bn3.weight"):
             value.fill_(0.2)
-        elif key.endswith(("running_mean", "cls_score.bias")):
-            value.normal_(std=0.1)
-        elif key.endswith(("cls_score.weight", "cls_logits.weight")):
+        elif key.endswith(("running_mean", "cls_score.bias", "cls_score.weight", "logits.weight")):
             value.normal_(std=0.1)
     torch.save(model.state_dict(), tmp_path / "torchvision.pth")
     image = photo(name)

@@ -37,7 +37,8 @@ def test_the_demo_finds_the_astronaut_and_the_cat_once_each(tmp_path):
 
 
 def test_help_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from relation_rcnn.cli import main; main(['--help'])"
+    code = "import sys; sys.modules['torch'] = None\n"
+    code += "from relation_rcnn.cli import main; main(['--help'])"
     assert "upgrade" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
@@ -61,7 +62,17 @@ def test_what_is_not_a_bgr_image_is_refused(detector, image):
 
 def test_filters_and_overrides(tmp_path):
     flags = "--output", tmp_path, "--confidence-threshold", 0
-    assert run("predict", PHOTOS / "*.jpg", *flags, "--classes", "cat", {"TEST.DETECTIONS_PER_IMAGE": 2}) == 0
+    assert (
+        run(
+            "predict",
+            PHOTOS / "*.jpg",
+            *flags,
+            "--classes",
+            "cat",
+            {"TEST.DETECTIONS_PER_IMAGE": 2},
+        )
+        == 0
+    )
     assert {r["class_name"] for r in records(tmp_path)} == {"cat"}
     assert sum(r["file_name"] == str(CAT) for r in records(tmp_path)) == 2
     assert run("predict", CAT, *flags, "--classes", "dog") == 1
@@ -74,7 +85,10 @@ def test_nothing_of_the_users_is_overwritten_and_names_do_not_collide(tmp_path):
         assert run("predict", first, second, "--output", tmp_path / "a") == 0
         assert first.read_bytes() == bystander.read_bytes() == CAT.read_bytes()
         drawn = sorted(set((tmp_path / "a").glob("*.JPG")) - {first, bystander})
-        assert [cv2.imread(str(path)).shape for path in drawn] == [photo("cat").shape, photo().shape]
+        assert [cv2.imread(str(path)).shape for path in drawn] == [
+            photo("cat").shape,
+            photo().shape,
+        ]
 
 
 def test_an_unreadable_image_is_skipped_and_fails_the_run(tmp_path, capsys):
@@ -95,7 +109,9 @@ def test_video_and_webcam(tmp_path, monkeypatch, camera):
     capture = cv2.VideoCapture
     monkeypatch.setattr(cv2, "VideoCapture", lambda where: capture(path if where == 0 else where))
     assert run("predict", "--webcam" if camera else path, "--output", tmp_path / "out.mp4") == 0
-    assert [(r["frame"], r["class_name"]) for r in records(tmp_path)] == [(i, "cat") for i in range(3)]
+    assert [(r["frame"], r["class_name"]) for r in records(tmp_path)] == [
+        (i, "cat") for i in range(3)
+    ]
     assert capture(str(tmp_path / "out.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
 
 

@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
-from support import STOCK, assert_same_detections, config, example, losses_of, photo, random_boxes, seeded_model
+from support import (
+    STOCK,
+    assert_same_detections,
+    config,
+    example,
+    losses_of,
+    photo,
+    random_boxes,
+    seeded_model,
+)
 
 from relation_rcnn import Detector
 from relation_rcnn.engine.speed import accelerate
@@ -30,7 +39,9 @@ def test_pooler(kind, sampling_ratio):
 
 def test_linear():
     layer, x = Linear(512, 256), torch.randn(2, 100, 512)
-    torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-4, rtol=1e-4
+    )
 
 
 def with_real_statistics(model):

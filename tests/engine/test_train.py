@@ -7,7 +7,19 @@ import time
 
 import pytest
 import torch
-from support import FPN, NARROW, ROOT, SMALL_INPUT, STOCK, config, run, save_as_zoo, seeded_model, words, write_shapes
+from support import (
+    FPN,
+    NARROW,
+    ROOT,
+    SMALL_INPUT,
+    STOCK,
+    config,
+    run,
+    save_as_zoo,
+    seeded_model,
+    words,
+    write_shapes,
+)
 
 from relation_rcnn import Detector
 
@@ -28,7 +40,9 @@ def ap(folder):
 
 
 def quick(data, output, *flags, **settings):
-    return run("train", "--data", data, "--config-file", FPN, "--output", output, *flags, QUICK | settings)
+    return run(
+        "train", "--data", data, "--config-file", FPN, "--output", output, *flags, QUICK | settings
+    )
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +63,10 @@ def test_one_command_learns_and_leaves_its_reports(trained):
 
 def test_eval_repeats_the_result_and_leaves_the_run_alone(trained, shapes):
     before = (trained / "results.json").stat().st_mtime_ns
-    assert run("eval", "--data", shapes, "--weights", trained / "model_final.pth", "--output", trained) == 0
+    assert (
+        run("eval", "--data", shapes, "--weights", trained / "model_final.pth", "--output", trained)
+        == 0
+    )
     assert ap(trained / "eval") == pytest.approx(ap(trained), abs=0.01)
     assert (trained / "results.json").stat().st_mtime_ns == before
 
@@ -58,10 +75,15 @@ def test_eval_matches_classes_by_name(trained, tmp_path, capsys):
     data = write_shapes(tmp_path / "data")
     for file in data.glob("*/*.json"):
         content = json.loads(file.read_text())
-        for item, key in [(c, "id") for c in content["categories"]] + [(a, "category_id") for a in content["annotations"]]:
+        for item, key in [(c, "id") for c in content["categories"]] + [
+            (a, "category_id") for a in content["annotations"]
+        ]:
             item[key] = 70 - 30 * item[key]
         file.write_text(json.dumps(content))
-    assert run("eval", "--data", data, "--weights", trained / "model_final.pth", "--output", tmp_path) == 0
+    assert (
+        run("eval", "--data", data, "--weights", trained / "model_final.pth", "--output", tmp_path)
+        == 0
+    )
     assert ap(tmp_path) == pytest.approx(ap(trained), abs=0.01)
     assert run("eval", "--data", data, "--output", tmp_path) == 1
     assert "no class name in common" in capsys.readouterr().err
@@ -90,23 +112,58 @@ def test_an_earlier_run_is_not_overwritten(trained, shapes, capsys):
 
 def test_a_seed_repeats_the_run_and_json_files_can_be_named_in_yaml(shapes, tmp_path):
     train, val = (str(shapes / split / "_annotations.coco.json") for split in ("train", "val"))
-    (tmp_path / "own.yaml").write_text(f"_BASE_: {FPN}\nDATASETS:\n  TRAIN: [{train}]\n  TEST: [{val}]")
-    assert run("train", "--config-file", tmp_path / "own.yaml", "--output", tmp_path / "a", QUICK) == 0
+    (tmp_path / "own.yaml").write_text(
+        f"_BASE_: {FPN}\nDATASETS:\n  TRAIN: [{train}]\n  TEST: [{val}]"
+    )
+    assert (
+        run("train", "--config-file", tmp_path / "own.yaml", "--output", tmp_path / "a", QUICK) == 0
+    )
     assert quick(shapes, tmp_path / "b") == 0
     torch.testing.assert_close(last(tmp_path / "a")["model"], last(tmp_path / "b")["model"])
 
 
 def test_the_schedule_follows_the_batch_and_the_length(shapes, tmp_path):
     settings = {k: v for k, v in QUICK.items() if k not in ("SOLVER.BASE_LR", "SOLVER.MAX_ITER")}
-    assert run("train", "--data", shapes, "--config-file", FPN, "--output", tmp_path, "--epochs", 2.5, settings) == 0
+    assert (
+        run(
+            "train",
+            "--data",
+            shapes,
+            "--config-file",
+            FPN,
+            "--output",
+            tmp_path,
+            "--epochs",
+            2.5,
+            settings,
+        )
+        == 0
+    )
     solver = json.loads(last(tmp_path)["config"])["SOLVER"]
     assert (solver["MAX_ITER"], solver["STEPS"], solver["WARMUP_ITERS"]) == (10, [7, 9], 2)
     assert solver["BASE_LR"] == 0.0025
 
 
 def test_a_stalled_run_stops_early(trained, shapes, tmp_path):
-    still = {"SOLVER.BASE_LR": 0, "SOLVER.MAX_ITER": 50, "TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 2}
-    assert run("train", "--data", shapes, "--weights", trained / "model_final.pth", "--output", tmp_path, still) == 0
+    still = {
+        "SOLVER.BASE_LR": 0,
+        "SOLVER.MAX_ITER": 50,
+        "TEST.EVAL_PERIOD": 1,
+        "SOLVER.PATIENCE": 2,
+    }
+    assert (
+        run(
+            "train",
+            "--data",
+            shapes,
+            "--weights",
+            trained / "model_final.pth",
+            "--output",
+            tmp_path,
+            still,
+        )
+        == 0
+    )
     assert load(tmp_path / "model_final.pth")["iteration"] == 2
     assert load(tmp_path / "model_best.pth")["iteration"] == 0
 
@@ -138,7 +195,9 @@ def test_a_missing_image_stops_the_run_before_it_starts(tmp_path, capsys):
 def start(data, output, *flags, launcher=(), **settings):
     command = [sys.executable, *launcher, str(ROOT / "train_net.py"), "--config-file", FPN, *flags]
     command += words(QUICK | {"DATASETS.ROOT": data, "OUTPUT_DIR": output} | settings)
-    return subprocess.Popen(command, env=ONE_THREAD, start_new_session=True, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(
+        command, env=ONE_THREAD, start_new_session=True, stdout=subprocess.DEVNULL
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

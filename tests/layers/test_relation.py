@@ -32,7 +32,10 @@ def test_matches_the_authors_output():
 def test_tiled_form_equals_the_plain_formula_with_its_gradients(count, heads):
     module, boxes = trained(heads=heads, seed=count), random_boxes(count, count).double()
     features = torch.randn(count, 32, dtype=torch.double, requires_grad=True)
-    outputs = module(features, boxes), authors.relation(module, features, authors.pair_embedding(boxes))
+    outputs = (
+        module(features, boxes),
+        authors.relation(module, features, authors.pair_embedding(boxes)),
+    )
     torch.testing.assert_close(*outputs)
     inputs = [features, *module.parameters()]
     fast, plain = (torch.autograd.grad(out.square().sum(), inputs) for out in outputs)

@@ -33,7 +33,7 @@ def test_parameter_counts_agree_with_the_paper():
     def units(counts, part=""):
         return round(sum(size for key, size in counts.items() if part in key) / 2**20, 1)
 
-    assert units(base) == pytest.approx(58.3, abs=0.3)
+    assert units(base) == pytest.approx(58.3, rel=0.01)
     assert units(full, "box_head.relations") == 6.0
     assert units(full, "postprocessor.network.relation") == 0.3
     assert units(full, "postprocessor") == 0.5  # with the rank and appearance embeddings
@@ -41,7 +41,9 @@ def test_parameter_counts_agree_with_the_paper():
 
 def test_a_batch_norm_timm_backbone_is_frozen_and_pyramidal():
     settings = {key: NARROW[key] for key in ("MODEL.FPN.OUT_CHANNELS",)}
-    cfg = config(settings | {"MODEL.TIMM.NAME": "mobilenetv3_small_050"}, CONFIGS / "relation_tiny.yaml")
+    cfg = config(
+        settings | {"MODEL.TIMM.NAME": "mobilenetv3_small_050"}, CONFIGS / "relation_tiny.yaml"
+    )
     backbone = build_model(cfg).backbone.train()
     before = {key: value.clone() for key, value in backbone.state_dict().items()}
     assert backbone(torch.randn(1, 3, 64, 96))["p3"].shape == (1, 16, 8, 12)

@@ -10,13 +10,17 @@ from relation_rcnn.modeling import NMS, LearnedNMS, SoftNMS
 
 
 def predictions(boxes, scores):
-    return Predictions(boxes[:, None], scores, torch.zeros(len(boxes), 8), boxes, torch.tensor([1e5, 1e5]))
+    return Predictions(
+        boxes[:, None], scores, torch.zeros(len(boxes), 8), boxes, torch.tensor([1e5, 1e5])
+    )
 
 
 def crowd(objects, copies=6, classes=1, seed=0):
     """Apart objects in a row, each found several times with a high score."""
     torch.manual_seed(seed)
-    truth = torch.tensor([0.0, 0, 60, 60]) + torch.arange(objects)[:, None] * torch.tensor([80, 0] * 2)
+    truth = torch.tensor([0.0, 0, 60, 60]) + torch.arange(objects)[:, None] * torch.tensor(
+        [80, 0] * 2
+    )
     boxes = truth.repeat_interleave(copies, dim=0) + torch.randn(objects * copies, 4) + 5
     scores = torch.zeros(len(boxes), classes)
     scores[:, -1] = 0.9 + 0.09 * torch.rand(len(boxes))
@@ -42,7 +46,9 @@ def test_soft_nms_equals_the_sequential_algorithm(method, seed):
     boxes, scores, limit = random_boxes(40, seed), torch.rand(40, 4) ** 3, [5, 20, 100, -1][seed]
     decay = {"gaussian": lambda u: math.exp(-u * u / 0.4), "linear": lambda u: 1 - u * (u > 0.3)}
     expected = [s for column in scores.T for s in one_by_one(boxes, column, decay[method])]
-    expected = sorted((s for s in expected if s > 0.05), reverse=True)[: limit if limit > 0 else None]
+    expected = sorted((s for s in expected if s > 0.05), reverse=True)[
+        : limit if limit > 0 else None
+    ]
     soft = SoftNMS(method=method, sigma=0.4, iou_threshold=0.3, detections_per_image=limit)
     assert soft(predictions(boxes, scores)).scores.tolist() == pytest.approx(expected, abs=1e-5)
 
@@ -70,5 +76,7 @@ def test_the_threshold_and_the_limit_act_on_final_scores(build):
     scene = predictions(random_boxes(60), torch.rand(60, 3, generator=torch.manual_seed(0)))
     everything = build(score_threshold=0.05).eval()(scene).scores
     assert torch.equal(everything, everything.sort(descending=True).values)
-    torch.testing.assert_close(build(score_threshold=0.3).eval()(scene).scores, everything[everything > 0.3])
+    torch.testing.assert_close(
+        build(score_threshold=0.3).eval()(scene).scores, everything[everything > 0.3]
+    )
     assert len(build().eval()(scene._replace(scores=scene.scores * 0)).scores) == 0

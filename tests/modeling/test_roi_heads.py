@@ -50,7 +50,10 @@ def detect(model, *inputs):
 @pytest.mark.parametrize("agnostic", [False, True])
 @pytest.mark.parametrize("head", ["RelationBoxHead", "FastRCNNConvFCHead"])
 def test_stock_weights_with_nms_give_stock_detections(agnostic, head):
-    shared = {"MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": agnostic, "MODEL.ROI_BOX_HEAD.NUM_CONV": 1}
+    shared = {
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": agnostic,
+        "MODEL.ROI_BOX_HEAD.NUM_CONV": 1,
+    }
     stock = seeded_model(config(shared | STOCK))
     ours = build_model(
         config(shared | {"MODEL.POSTPROCESSOR.NAME": "NMS", "MODEL.ROI_BOX_HEAD.NAME": head})
@@ -100,11 +103,16 @@ def test_ground_truth_never_reaches_the_proposals_or_the_candidates(settings):
 
 def test_ohem_takes_the_highest_losses():
     def loss(sampling):
-        settings = {"MODEL.RELATION.LOSS_SAMPLING": sampling, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4}
+        settings = {
+            "MODEL.RELATION.LOSS_SAMPLING": sampling,
+            "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4,
+        }
         heads = seeded_model(config(settings)).roi_heads
         results = []
         for _ in range(5):
-            _, losses = losses_of(heads, None, maps(), [proposals(random_boxes(40))], [example()["instances"]])
+            _, losses = losses_of(
+                heads, None, maps(), [proposals(random_boxes(40))], [example()["instances"]]
+            )
             results.append((losses["loss_cls"] + losses["loss_box_reg"]).item())
         return results
 
@@ -123,13 +131,17 @@ EDGES = {
 
 
 @pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize("settings", [{}, CASCADE, PAPER_NMS | {"MODEL.RELATION.LOSS_SAMPLING": "ohem"}])
+@pytest.mark.parametrize(
+    "settings", [{}, CASCADE, PAPER_NMS | {"MODEL.RELATION.LOSS_SAMPLING": "ohem"}]
+)
 @pytest.mark.parametrize("edge", EDGES)
 def test_losses_and_gradients_are_finite_and_reach_every_parameter(edge, settings, half):
     boxes, objects = EDGES[edge]
     heads = seeded_model(config(settings)).roi_heads
     with torch.autocast("cpu", enabled=half):
-        _, losses = losses_of(heads, None, maps(), [proposals(boxes)], [example(objects)["instances"]])
+        _, losses = losses_of(
+            heads, None, maps(), [proposals(boxes)], [example(objects)["instances"]]
+        )
         with torch.no_grad():
             (found,), _ = heads.eval()(None, maps(), [proposals(boxes)])
     sum(losses.values()).backward()

@@ -1,0 +1,87 @@
+"""The trained detectors behind the accuracy benchmark. Every step is kept, and resumes."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from relation_rcnn.engine.configs import TINY, as_opts
+from relation_rcnn.engine.datasets import Datasets
+from relation_rcnn.engine.evaluation import Evaluator
+from relation_rcnn.engine.fitting import views_of
+from relation_rcnn.engine.loading import Loaded, load_model
+from relation_rcnn.engine.runner import TorchRunner
+from relation_rcnn.engine.scenes import Scene, collect_scenes
+from relation_rcnn.engine.training import train
+
+from . import crowds
+from .splits import cut
+from .subjects import STOCK
+
+STEPS = {"aquarium": 3000, "voc5": 4000, "bccd": 800, "crowds": 300}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "stock": STOCK,
+    "relation": {"MODEL.POSTPROCESSOR.LEARNED_NMS.PRETRAINED": False},
+}
+THRESHOLD = 0.001  # on final scores, for every method
+# Crowds train on windows with the usual number of proposals, and are tested whole.
+CROWD_TRAINING = {"TEST.DETECTIONS_PER_IMAGE": 100, "INPUT.TRAIN_WINDOW": 256}
+CROWD_TESTING = {"TEST.DETECTIONS_PER_IMAGE": 600}
+CROWD_SIZE = {"INPUT.MIN_SIZE_TRAIN": (560, 720), "INPUT.MIN_SIZE_TEST": crowds.SIDE}
+
+
+def parse_arguments(description: str | None) -> "Workshop":
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="holds aquarium, voc5 and bccd")
+    parser.add_argument("--output", type=Path, default=Path("output/accuracy"))
+    args = parser.parse_args()
+    return Workshop(args.data, args.output)
+
+
+class Workshop:
+    def __init__(self, data: Path, output: Path) -> None:
+        self.source, self.output = data, output
+
+    def data(self, name: str) -> Path:
+        target = self.output / "data" / name
+        if name != "crowds":
+            return cut(self.source / name, target)
+        if not (target / "annotations" / "test.json").exists():
+            crowds.write_dataset(target, {"train": 16, "val": 3, "test": 8})
+        return target
+
+    def checkpoint(self, name: str, variant: str = "stock", file: str = "model_final") -> Path:
+        folder = self.output / name / variant
+        if not (folder / "results.json").exists():
+            run = {"DATASETS.ROOT": self.data(name), "OUTPUT_DIR": folder, "MODEL.WEIGHTS": ""}
+            length = {"SOLVER.MAX_ITER": STEPS[name], "TEST.EVAL_PERIOD": 0}
+            crowd = CROWD_TRAINING | CROWD_SIZE if name == "crowds" else {}
+            train(TINY, None, as_opts(run | length | crowd | VARIANTS[variant]), resume=True)
+        return folder / f"{file}.pth"
+
+    def model(self, name: str, variant: str = "stock", file: str = "model_final") -> Loaded:
+        settings = {
+            "DATASETS.ROOT": self.data(name),
+            "MODEL.ROI_HEADS.NAME": "RelationROIHeads",
+            "MODEL.ROI_HEADS.SCORE_THRESH_TEST": THRESHOLD,
+        } | (CROWD_TESTING if name == "crowds" else {})
+        return load_model(None, str(self.checkpoint(name, variant, file)), as_opts(settings))
+
+    def evaluator(self, name: str, split: str) -> Evaluator:
+        cfg, _, classes = self.model(name)
+        return Evaluator(cfg, Datasets(cfg).test(split)[0], classes)
+
+    def scenes(
+        self, name: str, split: str, variant: str = "stock", file: str = "model_final"
+    ) -> list[Scene]:
+        """The training split comes as the views that `upgrade` would take."""
+        path = self.output / name / variant / f"scenes_{file}_{split}.pt"
+        if not path.exists():
+            cfg, model, _ = self.model(name, variant, file)
+            records = Datasets(cfg).test(split)[0].records
+            rng = np.random.default_rng(0) if split == "train" else None
+            records = views_of(records, rng) if rng else records
+            torch.save(collect_scenes(TorchRunner(cfg, model), records, THRESHOLD, rng), path)
+        return torch.load(path, weights_only=False)  # written just above
