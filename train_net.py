@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
     if args.config_file.endswith(".py"):
         job = partial(lazy.run, args)
     elif args.eval_only:
-        job = partial(evaluate.run, args, verbose=True)
+        job = partial(evaluate.run, args, verbose=True, resume=args.resume)
     else:
         return train.run(args, verbose=True)
     processes = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url

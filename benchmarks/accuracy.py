@@ -14,11 +14,11 @@ import torch
 from matplotlib.figure import Figure
 
 from relation_rcnn.engine.console import messages
-from relation_rcnn.engine.evaluation import Evaluator
+from relation_rcnn.engine.evaluator import Evaluator, Results, box_ap
 from relation_rcnn.engine.fitting import fit, fit_to_detector
 from relation_rcnn.engine.reports import SCORE, confusion_matrix
 from relation_rcnn.engine.scenes import Scene, detections_in
-from relation_rcnn.engine.upgrade import gains
+from relation_rcnn.engine.upgrade import first_that_gains
 from relation_rcnn.modeling import NMS, LearnedNMS, PostProcessor, SoftNMS
 
 from . import authors
@@ -56,8 +56,11 @@ def study(workshop: Workshop, name: str) -> Runs:
         runs[title].append(measure(test[0], scenes, method.to(cfg.MODEL.DEVICE)) | notes)
         print(name, title, runs[title][-1], flush=True)
 
+    def judge(method: PostProcessor) -> Results:
+        return tuning[0].score(detections_in(tuning[1], method.eval()))
+
     def tuned(title: str, build: Any, key: str, values: list[float]) -> None:
-        best = max(values, key=lambda value: measure(*tuning, build(cfg, **{key: value}))["AP"])
+        best = max(values, key=lambda value: box_ap(judge(build(cfg, **{key: value}))))
         add(title, build(cfg, **{key: best}), setting=best)
 
     add("Stock NMS, at 0.5", NMS(cfg))
@@ -71,9 +74,11 @@ def study(workshop: Workshop, name: str) -> Runs:
         portable.load_state_dict(train_portable(others, seed), strict=False)
         add("Portable, this dataset left out", portable)
         fitted = fit_to_detector(portable, views, seed=seed)
-        scores = [{"bbox": measure(*tuning, method)} for method in (NMS(cfg), fitted, portable)]
-        kept = [m for m, s in zip((fitted, portable), scores[1:]) if gains(s, scores[0])]
-        add("`upgrade`", [*kept, NMS(cfg)][0])
+        candidates = {"fitted": fitted, "unfitted": portable}
+        add(
+            "`upgrade`",
+            first_that_gains(candidates, judge, {"before": judge(NMS(cfg))}) or NMS(cfg),
+        )
         if name in DATASETS:
             torch.manual_seed(seed)
             paper = learned(

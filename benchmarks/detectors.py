@@ -9,7 +9,7 @@ import torch
 
 from relation_rcnn.engine.configs import TINY, as_opts
 from relation_rcnn.engine.datasets import Datasets
-from relation_rcnn.engine.evaluation import Evaluator
+from relation_rcnn.engine.evaluator import Evaluator
 from relation_rcnn.engine.fitting import views_of
 from relation_rcnn.engine.loading import Loaded, load_model
 from relation_rcnn.engine.runner import TorchRunner

@@ -30,7 +30,7 @@ def config(file: str, weights: str | None, settings: dict[str, Any]) -> CfgNode:
 
 def stand_in_r50(image: np.ndarray, path: Path) -> str:
     """Seeded R50-FPN weights that leave 1,000 candidates on `image`: learned NMS's full budget."""
-    cfg = config(configs.FPN, None, {"MODEL.WEIGHTS": "", "MODEL.PRECISION": "float32"})
+    cfg = config(configs.FPN, None, {"MODEL.WEIGHTS": ""})
     torch.manual_seed(0)
     model = build_model(cfg)
     weights = model.state_dict()
@@ -38,6 +38,8 @@ def stand_in_r50(image: np.ndarray, path: Path) -> str:
     for name, value in weights.items():
         if name.endswith("conv3.norm.weight"):
             value.fill_(0.2)
+        elif "box_head" in name and name.endswith("value.weight"):
+            value.normal_(std=0.01)  # a module that is still the identity would be skipped
     weights["roi_heads.box_predictor.cls_score.weight"].normal_(std=0.1)
     weights = {name: value.clone() for name, value in weights.items()}
     runner = TorchRunner(cfg, model)

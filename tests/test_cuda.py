@@ -64,3 +64,18 @@ def test_the_papers_detectors_take_a_step(name, precision):
         losses = losses_of(model, [example(), example(0)])
     sum(losses.values()).backward()
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("family, field", [("mask", "pred_masks"), ("keypoint", "pred_keypoints")])
+def test_the_family_detects_in_half_precision(family, field):
+    settings = {"MODEL.DEVICE": "cuda", "MODEL.PRECISION": "auto"}
+    cfg = config(settings, CONFIGS / f"relation_{family}_fpn.yaml")
+    found = Detector.from_model(cfg, seeded_model(cfg), list("abc"))(photo())["instances"]
+    assert len(found) and found.get(field).dtype in (torch.bool, torch.float32)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_train(shapes, tmp_path):
+    flags = "--data", shapes, "--config-file", "relation_tiny.yaml", "--output", tmp_path
+    assert run("train", *flags, "--num-gpus", 2, "--epochs", 15, SMALL_INPUT) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["bbox"]["AP"] > 30

@@ -88,8 +88,11 @@ def guarded(run: Callable[[], int]) -> int:
     )
     try:
         return run()
-    except (InputError, OSError) as error:
+    except InputError as error:
         message, status = f"Error: {error}", 1
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        message, status = f"Error: {cause}", 1
     except ModuleNotFoundError as error:
         if error.name != "detectron2":
             raise

@@ -12,13 +12,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_class_names_argument(parser)
 
 
-def run(args: argparse.Namespace, *, verbose: bool = False) -> int:
+def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False) -> int:
     from ..engine.console import messages
-    from ..engine.scoring import evaluate
+    from ..engine.evaluation import evaluate
 
     opts = as_overrides(data=args.data, format=args.format, output=args.output) + args.opts
     with messages(verbose=verbose):
         evaluate(
-            args.config_file, args.weights, opts, split=args.split, class_names=class_names(args)
+            args.config_file,
+            args.weights,
+            opts,
+            split=args.split,
+            class_names=class_names(args),
+            resume=resume,
         )
     return 0

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
     if not inputs and not args.webcam:
-        raise InputError("No input: name some images, folders or videos, or pass --webcam.")
+        raise InputError("No input: name images, folders or videos first, before any flag.")
     if not 0 <= args.confidence_threshold <= 1:
         raise InputError(f"--confidence-threshold is {args.confidence_threshold}; use 0 to 1.")
 

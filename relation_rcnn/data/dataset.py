@@ -98,17 +98,6 @@ class Dataset:
     """What the data calls each of `splits`, such as "valid" for "val"."""
     defects: list[Defect] = field(default_factory=list)
 
-    @property
-    def mask_format(self) -> str:
-        """The `INPUT.MASK_FORMAT` that training on these masks needs."""
-        run_length = any(
-            isinstance(annotation.get("segmentation"), dict) and not annotation["iscrowd"]
-            for records in self.splits.values()
-            for record in records
-            for annotation in record["annotations"]
-        )
-        return "bitmask" if run_length else "polygon"
-
 
 def reindex(
     records: Sequence[Record], classes: Sequence[str], target_classes: Sequence[str]

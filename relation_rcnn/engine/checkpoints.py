@@ -57,6 +57,8 @@ def read_checkpoint(path: str) -> Checkpoint:
     checkpoint = Checkpoint(path, _tensors(data.pop("model"), path), extra=data)
     if "format_version" in data:
         _describe(checkpoint)
+        if from_torchvision.ANCHORS in data["config"]:
+            checkpoint.requires = from_torchvision.SETTINGS
     elif from_torchvision.is_torchvision(checkpoint.weights):
         checkpoint = Checkpoint(path, from_torchvision.convert(checkpoint.weights))
         checkpoint.class_names = from_torchvision.coco_names(checkpoint.num_classes)
@@ -88,6 +90,8 @@ def _read(path: str) -> Any:
         local = Path(PathManager.get_local_path(path))
     except OSError as error:
         raise InputError(f"Could not download {path} ({error}). Pass a local --weights.") from None
+    if local.is_dir():
+        raise InputError(f"{path} is a folder. Name a checkpoint, such as its model_best.pth.")
     if not local.is_file():
         raise InputError(f"The checkpoint {path} does not exist.")
     try:

@@ -1,9 +1,7 @@
 """Building one config from a file, a checkpoint and command-line overrides."""
 
 import difflib
-import logging
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,8 @@ from ..config import add_relation_config
 from ..errors import InputError
 from ..paths import CONFIGS
 from .checkpoints import Checkpoint, read_checkpoint
+from .crowding import make_room_for_crowds
 
-logger = logging.getLogger(__name__)
-
-STOCK_DETECTIONS = 100
 TINY = str(CONFIGS / "relation_tiny.yaml")
 FPN = str(CONFIGS / "relation_fpn.yaml")
 
@@ -35,13 +31,11 @@ def is_exported(weights: str | None) -> bool:
     return (weights or "").lower().endswith(".onnx")
 
 
-def exported_config(weights: str, config_file: str | None, opts: Sequence[Any]) -> CfgNode:
-    """An exported model is fixed, so its config can only name data and an output folder."""
-    fixed = [key for key in overrides(opts) if not key.startswith(("DATASETS.", "OUTPUT_DIR"))]
-    if config_file or fixed:
-        setting = config_file or fixed[0]
-        raise InputError(f"{setting} cannot change {weights}: pass it to `export` instead.")
+def typed_config(config_file: str | None, opts: Sequence[Any]) -> CfgNode:
+    """Only what the user wrote, before any checkpoint has its say."""
     cfg = default_config()
+    if config_file:
+        merge_file(cfg, config_file)
     merge_overrides(cfg, opts)
     return cfg
 
@@ -73,27 +67,13 @@ def load_config(
             cfg.TEST.EVAL_PERIOD = 0  # it was fitted to that run's length
     if checkpoint:
         merge_overrides(cfg, as_opts(checkpoint.requires))
+    if "DATASETS.ROOT" in overrides(opts):  # --data takes the place of the file's datasets
+        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
     merge_overrides(cfg, opts)
-    cfg.MODEL.WEIGHTS = weights
+    cfg.MODEL.WEIGHTS = weights or ""
     _check(cfg)
     make_room_for_crowds(cfg, overrides(opts))
     return cfg, checkpoint
-
-
-def make_room_for_crowds(cfg: CfgNode, explicit: Collection[str], most_objects: int = 0) -> None:
-    """Raise the limits that would cut a crowd short, but for those in `explicit`."""
-
-    def raise_to(key: str, value: int) -> None:
-        if key not in explicit and _keys(cfg)[key] < value:
-            cfg.merge_from_list([key, value])
-            logger.info("Raised %s to %d, to make room for crowded images.", key, value)
-
-    if most_objects > STOCK_DETECTIONS and cfg.TEST.DETECTIONS_PER_IMAGE >= 0:
-        raise_to("TEST.DETECTIONS_PER_IMAGE", math.ceil(1.2 * most_objects / 100) * 100)
-    if cfg.TEST.DETECTIONS_PER_IMAGE > STOCK_DETECTIONS:
-        for mode in ("TEST", "TRAIN"):
-            raise_to(f"MODEL.RPN.POST_NMS_TOPK_{mode}", 3 * cfg.TEST.DETECTIONS_PER_IMAGE)
-            raise_to(f"MODEL.RPN.PRE_NMS_TOPK_{mode}", 6 * cfg.TEST.DETECTIONS_PER_IMAGE)
 
 
 def merge_file(cfg: CfgNode, name: str) -> None:
@@ -175,6 +155,10 @@ def _explained(cfg: CfgNode, source: str) -> Iterator[None]:
 
 
 def _check(cfg: CfgNode) -> None:
+    defaults = _keys(default_config())
+    for key, value in _keys(cfg).items():
+        if value is None and defaults[key] is not None:
+            raise InputError(f"The config gives {key} no value.")
     try:
         device = torch.device(cfg.MODEL.DEVICE)
     except RuntimeError:

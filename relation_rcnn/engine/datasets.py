@@ -33,6 +33,10 @@ class Split:
         """In one image."""
         return max((len(record["annotations"]) for record in self.records), default=0)
 
+    def has(self, field: str) -> bool:
+        """Whether its objects are labelled with this field, such as "segmentation"."""
+        return all(field in box for box in self.objects if not box.get("iscrowd"))
+
     def with_classes(self, classes: list[str]) -> "Split":
         if classes == self.classes:
             return self
@@ -56,15 +60,13 @@ class Datasets:
         splits = self._splits(self._cfg.DATASETS.TRAIN, "train")
         if not splits:
             raise InputError("No training data: pass --data DIR, or set DATASETS.TRAIN.")
-        objects = [box for split in splits for box in split.objects]
-        if not objects:
+        if not any(split.objects for split in splits):
             raise InputError(f"The training data ({splits[0].label}) has no labelled objects.")
         for key, field in (("MASK_ON", "segmentation"), ("KEYPOINT_ON", "keypoints")):
-            lacking = sum(field not in box and not box.get("iscrowd") for box in objects)
+            lacking = [split.label for split in splits if not split.has(field)]
             if self._cfg.MODEL[key] and lacking and not boxes_only:
                 raise InputError(
-                    f"MODEL.{key} is set, but {lacking} of the {len(objects)} objects in "
-                    f"{splits[0].label} have no {field}."
+                    f"MODEL.{key} is set, but objects in {lacking[0]} have no {field}."
                 )
         return splits
 
@@ -105,6 +107,8 @@ class Datasets:
         dataset = load_dataset(path, cfg.DATASETS.FORMAT or None, keypoints=cfg.MODEL.KEYPOINT_ON)
         for note in dataset.notes:
             logger.info(note)
+        if dataset.defects:
+            logger.info("`relation-rcnn check` lists each defect with its file.")
         return dataset
 
 

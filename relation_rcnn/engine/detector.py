@@ -13,9 +13,9 @@ from detectron2.structures import Instances
 from torch import nn
 
 from ..errors import InputError
-from .configs import exported_config, is_exported
+from .configs import is_exported
 from .loading import load_model
-from .onnx_runner import OnnxRunner
+from .onnx_runner import OnnxRunner, exported_config
 from .runner import TorchRunner
 
 Item = TypeVar("Item")
@@ -125,4 +125,6 @@ def _checked(image: Any) -> np.ndarray:
             f"Expected a BGR image of shape (H, W, 3) and values 0 to 255, not {image.shape} of "
             f"{image.dtype}. relation_rcnn.data.read_image reads any image file into that form."
         )
-    return image
+    if image.dtype.kind == "f" and 0 < image.max() <= 1:
+        raise InputError("Expected a BGR image with values 0 to 255, but these are 0 to 1.")
+    return image if image.dtype == np.uint8 else image.round().clip(0, 255).astype(np.uint8)

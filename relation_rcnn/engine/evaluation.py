@@ -1,117 +1,78 @@
-"""Scoring detections with Detectron2's COCO evaluator."""
+"""A whole evaluation: from what the user typed to results.json and the reports."""
 
-import contextlib
-import io
 import logging
-import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from detectron2.config import CfgNode
-from detectron2.evaluation import COCOEvaluator
-from detectron2.structures import Instances
 from detectron2.utils import comm
 
-from ..data import read_image
 from ..errors import InputError
-from .console import progress
-from .datasets import Split
+from .checkpoints import Checkpoint
+from .configs import is_exported, load_config, overrides, typed_config
+from .crowding import make_room_for_crowds
+from .datasets import Datasets, Split
 from .detector import Detector
+from .evaluator import Evaluator, summary
+from .loading import build_loaded
+from .reports import write_reports
+from .runs import earlier_run
 
 logger = logging.getLogger(__name__)
 
-Results = dict[str, dict[str, float]]
 
+def evaluate(
+    config_file: str | None = None,
+    weights: str | None = None,
+    opts: Sequence[Any] = (),
+    *,
+    split: str | None = None,
+    class_names: list[str] | None = None,
+    resume: bool = False,
+) -> None:
+    """Score a checkpoint or an exported model on the validation data, or on `split`.
 
-class Evaluator(COCOEvaluator):
-    """Scores a model on a split's classes that it knows, matching them by name."""
-
-    def __init__(
-        self, cfg: CfgNode, split: Split, class_names: list[str], output: Path | None = None
-    ) -> None:
-        shared = [name for name in split.classes if name in class_names]
-        if not shared:
-            raise InputError(
-                f"The model and {split.label} have no class name in common.\n"
-                f"  Model: {', '.join(class_names)}\n  Data: {', '.join(split.classes)}"
-            )
-        if unknown := [name for name in split.classes if name not in shared]:
-            logger.info("Not scored, since the model lacks these classes: %s", ", ".join(unknown))
-        if not split.records:
-            raise InputError(f"{split.label} has no images.")
-        self.split = split.with_classes(shared)
-        self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in class_names])
-        limit = cfg.TEST.DETECTIONS_PER_IMAGE
-        super().__init__(
-            self.split.register(),
-            output_dir=str(output) if output and self.split.catalog_name else None,
-            max_dets_per_image=limit if limit > 100 else None,
-            use_fast_impl=has_compiled_evaluator(),
-            kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
-        )
-        self.results: Results = {}
-        self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id
-        self.curves: dict[str, Any] = {}  # COCOeval's precision array for each task
-
-    def translate(self, found: Instances) -> Instances:
-        """The detections of the split's classes, numbered as in the split."""
-        found = found.to("cpu")
-        found.pred_classes = self._index[found.pred_classes]
-        return found[found.pred_classes >= 0]
-
-    def score(self, detections: Iterable[tuple[dict[str, Any], Instances]]) -> Results:
-        """The evaluator's dictionary for pairs of a record and its detections."""
-        self.reset()
-        for record, found in detections:
-            self.process([record], [{"instances": self.translate(found)}])
-        with contextlib.redirect_stdout(io.StringIO()):
-            self.results = dict(self.evaluate())
-        return self.results
-
-    def score_detector(self, detector: Detector) -> Results:
-        records = self.split.records[comm.get_rank() :: comm.get_world_size()]
-        stream = detector.stream(records, lambda record: read_image(record["file_name"]))
-        bar = progress(stream, total=len(records), desc=self.split.label, unit="image", leave=False)
-        return self.score((record, found) for record, _, found in bar)
-
-    def _eval_predictions(self, predictions: list[dict[str, Any]], img_ids: Any = None) -> None:
-        self.detections = {
-            image["image_id"]: [
-                {"bbox": d["bbox"], "score": d["score"], "class": d["category_id"]}
-                for d in image["instances"]
-            ]
-            for image in predictions
-        }
-        super()._eval_predictions(predictions, img_ids)
-
-    def _derive_coco_results(
-        self, coco_eval: Any, iou_type: str, class_names: list[str] | None = None
-    ) -> dict[str, float]:
-        results = super()._derive_coco_results(coco_eval, iou_type, class_names)
-        if coco_eval is None:  # no detections at all is a score of 0, not an unknown one
-            self.curves.pop(iou_type, None)
-            return dict.fromkeys(results, 0.0)
-        self.curves[iou_type] = coco_eval.eval["precision"]
-        return results
-
-
-def box_ap(results: Results) -> float:
-    ap = results.get("bbox", {}).get("AP", math.nan)
-    return ap if math.isfinite(ap) else 0.0
-
-
-def summary(results: Results) -> str:
-    return "; ".join(
-        f"{task} " + ", ".join(f"{key} {values[key]:.1f}" for key in ("AP", "AP50", "AP75"))
-        for task, values in results.items()
+    With `resume`, the checkpoint is the last one in OUTPUT_DIR, as in Detectron2.
+    """
+    if resume:
+        weights = earlier_run(Path(typed_config(config_file, opts).OUTPUT_DIR), True) or weights
+    exported = (
+        Detector(weights, config_file, opts=opts, class_names=class_names)
+        if is_exported(weights)
+        else None
     )
+    cfg, checkpoint = (exported.cfg, None) if exported else load_config(config_file, weights, opts)
+    splits = Datasets(cfg).to_score(split)
+    if not exported:
+        make_room_for_crowds(cfg, overrides(opts), max(s.most_objects for s in splits))
+    names = class_names or names_for(checkpoint, splits[0])
+    detector = exported or Detector.from_model(*build_loaded(cfg, checkpoint, opts, names))
+
+    logger.info("Weights: %s", weights or cfg.MODEL.WEIGHTS)
+    output = Path(cfg.OUTPUT_DIR) / ("" if "OUTPUT_DIR" in overrides(opts) else "eval")
+    if (output / "metrics.json").exists():  # leave a training run's own results as they are
+        output /= "eval"
+    evaluators = [Evaluator(cfg, split, detector.class_names, output) for split in splits]
+    for evaluator in evaluators:
+        logger.info("%s: %s", evaluator.split.label, summary(evaluator.score_detector(detector)))
+    if comm.is_main_process():
+        write_reports(output, evaluators)
+        logger.info("Wrote results.json and the reports to %s", output)
 
 
-def has_compiled_evaluator() -> bool:
-    try:
-        from detectron2 import _C
-    except ImportError:
-        return False
-    return hasattr(_C, "COCOevalEvaluateImages")
+def names_for(checkpoint: Checkpoint | None, split: Split) -> list[str] | None:
+    """What the classes of nameless weights are, if stock Detectron2 trained them on this data."""
+    if checkpoint is None or checkpoint.class_names:
+        return None
+    for names in (split.categories, split.classes):
+        if len(names) == checkpoint.num_classes:
+            mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(names))
+            logger.info("The weights name no classes. By the data's category ids: %s.", mapping)
+            return names
+    if checkpoint.num_classes is None:
+        return None
+    raise InputError(
+        f"{checkpoint.path} has {checkpoint.num_classes} unnamed classes (in "
+        f"roi_heads.box_predictor.cls_score), but {split.label} has {len(split.categories)}. "
+        "Name them with --class-names."
+    )

@@ -63,6 +63,8 @@ def export(
                 "nothing was written. A part of this model probably fixes the image's size."
             )
         compared += len(expected[0])
+    if not compared:
+        logger.warning("The check image gave no detections. For a stronger check, pass --data.")
     with atomic_write(output) as file:
         file.write(content)
     logger.info(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
+ANCHORS = "TorchvisionAnchorGenerator"
 # Where that network differs from Detectron2's R50-FPN.
 SETTINGS: dict[str, Any] = {
     "INPUT.FORMAT": "RGB",
@@ -14,7 +15,7 @@ SETTINGS: dict[str, Any] = {
     "MODEL.PIXEL_MEAN": [123.675, 116.28, 103.53],
     "MODEL.PIXEL_STD": [58.395, 57.12, 57.375],
     "MODEL.RESNETS.STRIDE_IN_1X1": False,
-    "MODEL.ANCHOR_GENERATOR.NAME": "TorchvisionAnchorGenerator",
+    "MODEL.ANCHOR_GENERATOR.NAME": ANCHORS,
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIAlign",
     "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 2,
 }

@@ -9,7 +9,7 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 
 from .console import progress
-from .evaluation import box_ap
+from .evaluator import box_ap
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,12 @@ class Validation(HookBase):
         if ap > self.best:
             self.best, self.since_best = ap, 0
             trainer.save("model_best", resumable=False)
+        else:
+            self.since_best += self.best > 0  # a model that finds nothing yet has not stalled
+        if done == trainer.max_iter:
             return
-        self.since_best += self.best > 0  # a model that finds nothing yet has not stalled
-        if 0 < self.patience <= self.since_best and done != trainer.max_iter:
+        trainer.save("model_last")  # a resumed run must know the best AP so far
+        if 0 < self.patience <= self.since_best:
             logger.info("Stopping early: no gain in the last %d validations.", self.since_best)
             trainer.finished = True
 

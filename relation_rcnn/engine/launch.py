@@ -67,7 +67,7 @@ def _worker(
 def _join(main: Callable[[], int], url: str, rank: int, world: int, per_machine: int) -> int:
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % per_machine)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, init_method=url, rank=rank, world_size=world)
     comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(per_machine)
     try:

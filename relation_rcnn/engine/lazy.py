@@ -22,11 +22,12 @@ from .weights import load_for_inference, load_for_training
 def run(args: argparse.Namespace) -> int:
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
     options = cfg.train
-    last = None if args.eval_only else earlier_run(Path(options.output_dir), args.resume)
+    only_reads = args.eval_only and not args.resume
+    last = None if only_reads else earlier_run(Path(options.output_dir), args.resume)
     default_setup(cfg, args)
     model = instantiate(cfg.model).to(options.device)
     if args.eval_only:
-        load_for_inference(model, read_checkpoint(options.init_checkpoint))
+        load_for_inference(model, read_checkpoint(last or options.init_checkpoint))
         _test(cfg, model)
         return 0
     if options.init_checkpoint and not last:

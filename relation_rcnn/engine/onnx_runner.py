@@ -1,20 +1,33 @@
 """Running an exported detector with ONNX Runtime."""
 
 import json
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
 from ..errors import InputError
+from .configs import overrides, typed_config
 from .onnx_graph import INPUT, OUTPUTS
 
 
 def require_onnx() -> None:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("ONNX files need two more packages: pip install onnx onnxruntime")
+
+
+def exported_config(weights: str, config_file: str | None, opts: Sequence[Any]) -> CfgNode:
+    """An exported model is fixed, so its config can only name data and an output folder."""
+    fixed = [key for key in overrides(opts) if not key.startswith(("DATASETS.", "OUTPUT_DIR"))]
+    if config_file or fixed:
+        setting = config_file or fixed[0]
+        raise InputError(f"{setting} cannot change {weights}: pass it to `export` instead.")
+    return typed_config(None, opts)
 
 
 class OnnxRunner:

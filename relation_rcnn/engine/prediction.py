@@ -53,8 +53,10 @@ def predict(
 
     detector.runner.lower_threshold(threshold)
     views = Views(detector, select, show_relations=show_relations, compare=compare)
-    with atomic_write(output / "detections.json") as file:
-        run = _Run(detector, views, Destinations(output, sources), file)
+    destinations = Destinations(output, sources)
+    records = destinations.claim(Path("detections.json"))
+    with atomic_write(records) as file:
+        run = _Run(detector, views, destinations, file)
         file.write(b"[")
         interrupted = False
         try:
@@ -66,9 +68,11 @@ def predict(
             interrupted = all(source.camera is None for source in sources)
         file.write(b"\n]\n")
     logger.info(
-        "%d detections in %d images. Wrote the pictures and detections.json to %s",
-        *(run.detections, run.frames, output.absolute()),
+        "Images and frames: %d. Detections: %d. Wrote the pictures and %s to %s",
+        *(run.frames, run.detections, records.name, output.absolute()),
     )
+    if run.best_score and not run.detections:
+        logger.info("The best score was %.2f: see --confidence-threshold.", run.best_score)
     if interrupted:
         raise KeyboardInterrupt
     return run.failures
@@ -83,6 +87,7 @@ class _Run:
         self.destinations = destinations
         self.records = records
         self.frames = self.detections = self.failures = 0
+        self.best_score = 0.0
 
     def images(self, sources: list[Source]) -> None:
         def jobs() -> Iterator[tuple[Path, Any]]:
@@ -131,6 +136,7 @@ class _Run:
         self.failures += 1
 
     def _record(self, found: Instances, source: Source, **extra: int) -> Instances:
+        self.best_score = max([self.best_score, *found.scores.tolist()])
         found = self.views.select(found)
         # Indexing copies: Detectron2's converter shifts keypoints in place.
         for record in instances_to_coco_json(found[torch.arange(len(found))], self.frames):

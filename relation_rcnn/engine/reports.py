@@ -13,9 +13,9 @@ from pycocotools.mask import iou as coco_iou
 
 from ..data import read_image
 from ..data.drawing import draw_boxes
-from .evaluation import Evaluator
+from .evaluator import Evaluator
 from .files import write_image, write_json
-from .views import grid
+from .views import grid, title_bar
 
 MOST_CLASSES = 30  # drawn in one picture: those with the most objects
 SCORE, IOU = 0.5, 0.5  # for the confusion matrix and the samples
@@ -30,15 +30,18 @@ def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
     records, classes = first.split.records, first.split.classes
     found = {key: [d for d in ds if d["score"] >= SCORE] for key, ds in first.detections.items()}
     matrix = confusion_matrix(records, found, len(classes))
-    shown = np.sort(np.argsort(-matrix[:-1].sum(axis=1), kind="stable")[:MOST_CLASSES])
+    shown = np.argsort(-matrix[:-1].sum(axis=1), kind="stable")[:MOST_CLASSES]
     names = [classes[index].replace("$", r"\$") for index in shown]  # $ would start math text
+    note = f"\nthe {len(shown)} most frequent of {len(classes)} classes" * (
+        len(shown) < len(classes)
+    )
     if "bbox" in first.curves:
         precision = first.curves["bbox"][:, :, shown, 0, -1]  # IoU, recall, class
         precision = np.ma.masked_less(precision, 0)
-        _save(_class_ap(precision, names), output / "class_ap.png")
-        _save(_precision_recall(precision[0], names), output / "precision_recall.png")
+        _save(_class_ap(precision, names), output / "class_ap.png", note)
+        _save(_precision_recall(precision[0], names), output / "precision_recall.png", note)
     kept = [*shown, len(classes)]
-    _save(_confusion(matrix[np.ix_(kept, kept)], names), output / "confusion_matrix.png")
+    _save(_confusion(matrix[np.ix_(kept, kept)], names), output / "confusion_matrix.png", note)
     write_image(output / "sample_predictions.jpg", _samples(records, found, classes))
 
 
@@ -60,7 +63,7 @@ def write_training_curves(output: Path) -> None:
             for name in names:
                 style = ".-" if len(series[name]) < 30 else "-"
                 axes.plot(*zip(*sorted(series[name].items())), style, label=name)
-            axes.set_ylim(bottom=0)
+            axes.set(xlim=(0, None), ylim=(0, None))
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
             _save(axes, output / f"{file}.png")
 
@@ -94,13 +97,14 @@ def _axes(title: str, x_label: str, y_label: str, size: tuple[float, float] = (8
     return axes
 
 
-def _save(axes: Axes, path: Path) -> None:
+def _save(axes: Axes, path: Path, note: str = "") -> None:
+    axes.set_title(axes.get_title() + note)
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(path, dpi=110, bbox_inches="tight")
 
 
 def _class_ap(precision: np.ndarray, names: list[str]) -> Axes:
-    axes = _axes("AP for each class", "AP", "", (7, 1.5 + 0.3 * len(names)))
+    axes = _axes("AP for each class", "AP, over IoU 0.5 to 0.95", "", (7, 1.5 + 0.3 * len(names)))
     ap = np.ma.filled(100 * precision.mean(axis=(0, 1)), np.nan)
     bars = axes.barh(range(len(names)), np.nan_to_num(ap), tick_label=names)
     axes.bar_label(bars, ["no objects" if np.isnan(v) else f"{v:.1f}" for v in ap], padding=3)
@@ -121,7 +125,12 @@ def _precision_recall(precision: np.ndarray, names: list[str]) -> Axes:
 
 def _confusion(matrix: np.ndarray, names: list[str]) -> Axes:
     side = 3.5 + 0.35 * len(names)
-    axes = _axes(f"Counts at score {SCORE}, IoU {IOU}", "predicted", "true", (side, side))
+    axes = _axes(
+        f"Counts at score {SCORE} and IoU {IOU}, shaded by share of the row",
+        "predicted",
+        "true",
+        (side, side),
+    )
     share = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
     axes.imshow(share, cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(matrix)), [*names, "(missed)"], rotation=45, ha="right")
@@ -146,8 +155,11 @@ def _samples(
         labels = [f"{classes[d['class']]} {d['score']:.0%}" for d in detections]
         panel = np.zeros((SAMPLE_SIDE, SAMPLE_SIDE, 3), np.uint8)
         small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-        panel[: size[1], : size[0]] = draw_boxes(
-            small, boxes, labels, [d["class"] for d in detections]
-        )
-        panels.append(panel)
+        for box in record["annotations"]:
+            cv2.rectangle(small, [round(v * scale) for v in box["bbox"]], (255, 255, 255))
+        ids = [d["class"] for d in detections]
+        panel[: size[1], : size[0]] = draw_boxes(small, boxes, labels, ids)
+        name = Path(record["file_name"]).name[:22]
+        caption = f"{name}: {len(ids)} at score {SCORE}; labels in white"
+        panels.append(np.vstack([title_bar(caption, SAMPLE_SIDE, 0.6), panel]))
     return grid(panels)

@@ -1,5 +1,6 @@
 """Running a PyTorch detector on images."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
+from .fusion import fuse
 from .speed import accelerate, autocast, choose_precision
 
 
@@ -27,9 +29,11 @@ class TorchRunner:
             raise InputError(
                 f"INPUT.RESIZE is {cfg.INPUT.RESIZE!r}; use detectron2 or torchvision."
             )
+        warnings.filterwarnings("ignore", message="torch.meshgrid")  # about Detectron2 0.6's call
         self.device = torch.device(cfg.MODEL.DEVICE)
         self.precision = choose_precision(cfg)
         self.model: GeneralizedRCNN = accelerate(model.eval().requires_grad_(False))
+        fuse(self.model, self.precision)
         self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
         self._input = cfg.INPUT
         self._augmented = cfg.TEST.AUG.ENABLED

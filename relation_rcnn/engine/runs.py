@@ -17,7 +17,7 @@ def earlier_run(output: Path, resume: bool) -> str | None:
         return str(output / pointer.read_text(encoding="utf-8").strip())
     refuse_earlier_run(output, "add --resume to go on with it, or " * pointer.is_file())
     if resume:
-        logger.info("%s has no checkpoint to resume from, so a new run starts.", output)
+        logger.info("Nothing to resume in %s: using the config's weights.", output)
     return None
 
 

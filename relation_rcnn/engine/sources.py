@@ -87,7 +87,7 @@ class Video:
 
 
 class Destinations:
-    """Hands out file names in one folder. Only a picture that `predict` drew is ever replaced."""
+    """Hands out file names in one folder. Only a file that `predict` wrote is ever replaced."""
 
     LIST = ".drawn"
 

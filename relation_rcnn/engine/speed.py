@@ -1,5 +1,7 @@
 """Faster forms of a Detectron2 model's stock layers, with the same parameters and results."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
@@ -89,6 +91,11 @@ class PortableDeformConv(DeformConv):
         return x if self.activation is None else self.activation(x)
 
 
+def _in_float32(module: nn.Module, inputs: Any, heatmaps: Tensor) -> Tensor:
+    """Detectron2 computes keypoints' coordinates in the heatmaps' precision."""
+    return heatmaps.float()
+
+
 def accelerate(model: nn.Module) -> nn.Module:
     """Switch the model's layers to their fast forms, in place. It trains and saves as before."""
     for name, module in model.named_modules():
@@ -100,6 +107,8 @@ def accelerate(model: nn.Module) -> nn.Module:
             module.__class__ = FastPooler
         elif type(module) is nn.Linear:
             module.__class__ = Linear
+        if name.endswith("keypoint_head.score_lowres"):
+            module.register_forward_hook(_in_float32)
         # The keypoint loss cannot take channels-last logits.
         if isinstance(module, nn.Conv2d) and "keypoint_head" not in name:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)

@@ -23,7 +23,7 @@ from ..errors import InputError, Interrupted
 from .checkpoints import Checkpoint, write_checkpoint
 from .datasets import Split
 from .detector import Detector
-from .evaluation import Evaluator, Results, summary
+from .evaluator import Evaluator, Results, summary
 from .files import atomic_write
 from .hooks import LRScheduler, ProgressBar, Validation
 from .runs import LAST_CHECKPOINT
@@ -121,6 +121,7 @@ class Trainer(DefaultTrainer):
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Go on from the step, optimizer state and schedule in `checkpoint`."""
+        wanted = [(g["initial_lr"], g["weight_decay"]) for g in self.optimizer.param_groups]
         try:
             self.load_state_dict(checkpoint.extra["trainer"])
         except (KeyError, ValueError) as error:
@@ -129,6 +130,11 @@ class Trainer(DefaultTrainer):
                 "To start a new run from its weights, pass it as --weights."
             ) from None
         self.start_iter = self.iter + 1
+        # The loaded state holds the old rates, which overrides may have changed.
+        self.scheduler.base_lrs = [rate for rate, _ in wanted]
+        groups = self.optimizer.param_groups
+        for group, now, (rate, decay) in zip(groups, self.scheduler.get_lr(), wanted):
+            group.update(lr=now, initial_lr=rate, weight_decay=decay)
 
     def state_dict(self) -> dict[str, Any]:
         return TrainerBase.state_dict(self) | {"_trainer": self._trainer.state_dict()}

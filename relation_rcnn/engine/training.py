@@ -1,6 +1,7 @@
 """A whole training run: from what the user typed to a folder of results."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..errors import InputError
 from . import configs
 from .checkpoints import Checkpoint
 from .console import log_file
+from .crowding import make_room_for_crowds
 from .datasets import Datasets, Split
 from .reports import write_reports, write_training_curves
 from .runs import earlier_run
@@ -39,6 +41,9 @@ def train(
     cfg, start, resumed = _configure(config_file, weights, opts, resume)
     written = cfg.SOLVER.clone()
     configs.merge_overrides(cfg, opts)
+    cfg.MODEL.WEIGHTS = start.path if start else ""
+    if cfg.DATASETS.ROOT:  # so that the run resumes from any folder
+        cfg.DATASETS.ROOT = os.path.abspath(cfg.DATASETS.ROOT)
     output = Path(cfg.OUTPUT_DIR)
     if cfg.SOLVER.IMS_PER_BATCH < 1 or cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
         raise InputError(
@@ -46,8 +51,11 @@ def train(
             f"the number of processes ({comm.get_world_size()})."
         )
 
+    if cfg.MODEL.DEVICE == "cpu" and comm.get_world_size() > 1 and torch.cuda.is_available():
+        raise InputError('To train on several CPU processes here, set CUDA_VISIBLE_DEVICES="".')
+
     splits, validation = _open_data(cfg, start, resumed)
-    configs.make_room_for_crowds(cfg, explicit, max(s.most_objects for s in splits + validation))
+    make_room_for_crowds(cfg, explicit, max(s.most_objects for s in splits + validation))
     class_names = splits[0].classes
     num_images = sum(len(split.records) for split in splits)
     if epochs is None and not (config_file or resumed or "SOLVER.MAX_ITER" in explicit):
@@ -79,7 +87,7 @@ def train(
         trainer = Trainer(cfg, model, splits, validation)
         if start and resumed:
             trainer.resume(start)
-            logger.info("Resuming from %s, at step %d.", start.path, step + 1)
+            logger.info("Resuming from %s, with %d steps done.", start.path, step)
         trainer.train()
         if comm.is_main_process():
             _report(trainer)
@@ -90,19 +98,21 @@ def _configure(
 ) -> tuple[CfgNode, Checkpoint | None, bool]:
     """The config without its SOLVER overrides, the checkpoint to start from, and if it resumes."""
     explicit = configs.overrides(opts)
-    probe = configs.default_config()
-    if config_file:
-        configs.merge_file(probe, config_file)
-    configs.merge_overrides(probe, opts)
-    last = earlier_run(Path(probe.OUTPUT_DIR), resume)
+    typed = configs.typed_config(config_file, opts)
+    last = earlier_run(Path(typed.OUTPUT_DIR), resume)
+    if resume and not (last or config_file or any(k.startswith("DATASETS.") for k in explicit)):
+        raise InputError(f"{typed.OUTPUT_DIR} holds no run to resume. Check --output.")
     if not (config_file or weights or last or explicit.get("MODEL.WEIGHTS")):
-        config_file = configs.TINY if probe.MODEL.DEVICE == "cpu" else configs.FPN
-        logger.info("Config: %s, the default on %s.", Path(config_file).name, probe.MODEL.DEVICE)
+        config_file = configs.TINY if typed.MODEL.DEVICE == "cpu" else configs.FPN
+        logger.info("Config: %s, the default on %s.", Path(config_file).name, typed.MODEL.DEVICE)
     others = configs.as_opts({k: v for k, v in explicit.items() if not k.startswith("SOLVER.")})
     cfg, start = configs.load_config(config_file, last or weights, others)
     if start and last and start.config:
-        # The run's schedule may have been fitted to flags that are not repeated now.
-        configs.merge_stored(cfg, start, ["SOLVER"] if config_file else list(start.config))
+        # The run's own config holds what was fitted to its data and to flags not repeated now.
+        logger.info("Settings come from %s; only overrides and flags change them.", last)
+        cfg = configs.default_config()
+        configs.merge_stored(cfg, start, list(start.config))
+        cfg.MODEL.DEVICE, cfg.OUTPUT_DIR = typed.MODEL.DEVICE, typed.OUTPUT_DIR
     return cfg, start, last is not None
 
 
@@ -118,9 +128,8 @@ def _open_data(
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(names)
     if cfg.MODEL.KEYPOINT_ON and splits[0].keypoint_names:
         cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = len(splits[0].keypoint_names)
-    if any(
-        isinstance(b.get("segmentation"), dict) and not b.get("iscrowd") for b in splits[0].objects
-    ):
+    masks = (b.get("segmentation") for s in splits for b in s.objects if not b.get("iscrowd"))
+    if any(isinstance(mask, dict) for mask in masks):  # run-length codes
         cfg.INPUT.MASK_FORMAT = "bitmask"
     sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits + validation)
     logger.info("Images: %s. Classes: %d.", sizes, len(names))
@@ -132,7 +141,7 @@ def _freeze_detector(cfg: CfgNode, model: GeneralizedRCNN, start: Checkpoint | N
         raise InputError(
             "SOLVER.FREEZE_DETECTOR needs LearnedNMS and a trained detector's weights."
         )
-    load_for_inference(model, start)  # a layer left random would stay so
+    load_for_inference(model, start, to_train=("roi_heads.postprocessor.",))
     FrozenBatchNorm2d.convert_frozen_batchnorm(model).requires_grad_(False)
     model.roi_heads.postprocessor.requires_grad_(True)
 
@@ -141,4 +150,5 @@ def _report(trainer: Trainer) -> None:
     write_training_curves(trainer.output)
     if trainer.evaluators:
         write_reports(trainer.output, trainer.evaluators)
-    logger.info("Wrote model_final.pth and the reports to %s", trainer.output)
+    best = "model_best.pth, " * bool(trainer.evaluators)
+    logger.info("Wrote %smodel_final.pth and the reports to %s", best, trainer.output)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,18 @@ from detectron2.modeling import GeneralizedRCNN
 from ..errors import InputError
 from ..modeling import LearnedNMS, PostProcessor, SoftNMS
 from .checkpoints import write_checkpoint
-from .configs import load_config, make_room_for_crowds, overrides
+from .configs import load_config, overrides
+from .crowding import make_room_for_crowds
 from .datasets import Datasets, Split
 from .detector import Detector
-from .evaluation import Evaluator, Results, summary
+from .evaluation import names_for
+from .evaluator import Evaluator, Results, summary
 from .files import write_json
 from .fitting import fit_to_detector, views_of
 from .loading import build_loaded
 from .runner import TorchRunner
 from .runs import refuse_earlier_run
 from .scenes import Scene, collect_scenes, detections_in
-from .scoring import names_for
 
 logger = logging.getLogger(__name__)
 
@@ -64,23 +65,32 @@ def upgrade(
     scenes = _training_scenes(judge, train, names, start.candidate_threshold, max(cfg.SEED, 0))
     fitted = fit_to_detector(start, scenes, steps=steps, seed=max(cfg.SEED, 0))
 
-    results["after"] = results["before"]
-    for name, candidate in (("fitted", fitted), ("unfitted", start)):
-        results[name] = judge(candidate)
-        if gains(results[name], results["before"]):
-            results["after"] = results[name]
-            model.roi_heads.postprocessor, cfg.MODEL.POSTPROCESSOR.NAME = candidate, "LearnedNMS"
-            break
+    kept = first_that_gains({"fitted": fitted, "unfitted": start}, judge, results)
+    if kept is not None:
+        model.roi_heads.postprocessor, cfg.MODEL.POSTPROCESSOR.NAME = kept, "LearnedNMS"
     write_checkpoint(output / "model_final.pth", model.state_dict(), cfg, names)
     write_json(output / "results.json", results["after"])
     write_json(output / "upgrade.json", results)
     _report(results, judge, output)
 
 
-def gains(after: Results, before: Results) -> bool:
-    """Better at boxes, and no worse at masks or keypoints."""
-    no_loss = all(after.get(task, {}).get("AP", 0) >= before[task]["AP"] for task in before)
-    return no_loss and after["bbox"]["AP"] > before["bbox"]["AP"]
+def first_that_gains(
+    candidates: dict[str, LearnedNMS],
+    judge: Callable[[PostProcessor], Results],
+    results: dict[str, Results],
+) -> LearnedNMS | None:
+    """The first that is better than `results["before"]` at boxes and no worse at any other task.
+
+    Adds each one tried to `results`, and the outcome as "after".
+    """
+    before = results["after"] = results["before"]
+    for name, candidate in candidates.items():
+        after = results[name] = judge(candidate)
+        no_loss = not any(after[task]["AP"] < before[task]["AP"] for task in before)
+        if no_loss and after["bbox"]["AP"] > before["bbox"]["AP"]:
+            results["after"] = after
+            return candidate
+    return None
 
 
 class _Judge:

@@ -56,6 +56,12 @@ def _draw_keypoints(image: np.ndarray, points: np.ndarray, color: tuple[int, int
         cv2.circle(image, point, width + 1, (255, 255, 255), -1, cv2.LINE_AA)
 
 
+def title_bar(text: str, width: int, scale: float) -> np.ndarray:
+    bar = np.zeros((round(36 * scale), width, 3), np.uint8)
+    font = cv2.FONT_HERSHEY_DUPLEX, 0.8 * scale, (255, 255, 255), math.ceil(scale / 2)
+    return cv2.putText(bar, text, (round(8 * scale), round(26 * scale)), *font, cv2.LINE_AA)
+
+
 def grid(panels: list[np.ndarray], count: int | None = None) -> np.ndarray:
     """Pictures of one size, in a near-square grid with room for `count`."""
     count = count or len(panels)
@@ -141,11 +147,8 @@ class Views:
     def _side_by_side(self, image: np.ndarray, greedy: Instances, learned: Instances) -> np.ndarray:
         panels = []
         for title, found in (("NMS", greedy), ("Learned NMS", learned)):
-            scale = max(image.shape[1] / 700, 0.4)
-            bar = np.zeros((round(36 * scale), image.shape[1], 3), np.uint8)
-            text, origin = f"{title}: {len(found)}", (round(8 * scale), round(26 * scale))
-            font = cv2.FONT_HERSHEY_DUPLEX, 0.8 * scale, (255, 255, 255), math.ceil(scale / 2)
-            cv2.putText(bar, text, origin, *font, cv2.LINE_AA)
+            width = image.shape[1]
+            bar = title_bar(f"{title}, boxes: {len(found)}", width, max(width / 700, 0.4))
             panels.append(np.vstack([bar, draw_detections(image, found, self._names)]))
         return np.hstack(panels)
 
@@ -163,7 +166,7 @@ class Views:
             weight[one.rows] = 2  # its own proposal wins the NMS, and takes its duplicates with it
             best = nms(proposals, weight, 0.5)[1 : 1 + RELATED]
             labels = [f"{self._names[one.pred_classes.item()]} {one.scores.item():.0%}"]
-            labels += [f"{value:.2f}" for value in weight[best].tolist()]
+            labels += [f"attention {value:.2f}" for value in weight[best].tolist()]
             related.append((torch.cat([one.pred_boxes.tensor, proposals[best]]).numpy(), labels))
         return related
 

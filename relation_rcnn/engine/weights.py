@@ -18,9 +18,17 @@ logger = logging.getLogger(__name__)
 OPTIONAL_PARTS = ("roi_heads.postprocessor.", "roi_heads.mask_head.", "roi_heads.keypoint_head.")
 
 
-def load_for_inference(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Every layer must be loaded, but for a wholly absent relation module or learned NMS."""
-    absent, misshapen, unused = _load(model, checkpoint, checkpoint.weights)
+def load_for_inference(
+    model: nn.Module, checkpoint: Checkpoint, to_train: tuple[str, ...] = ()
+) -> None:
+    """Every layer must be loaded, but for a wholly absent relation module or learned NMS.
+
+    Layers under the prefixes `to_train` are exempt.
+    """
+    absent, misshapen, unused = (
+        [key for key in keys if not key.startswith(to_train)]
+        for keys in _load(model, checkpoint, checkpoint.weights)
+    )
     unused = [
         key
         for key in unused

@@ -84,10 +84,15 @@ class DuplicateRemoval(nn.Module):
         """The logits (G, M, T). Of the box head's outputs, only the feature gets a gradient."""
         boxes, scores, classes, rows = candidates
         sparse = isinstance(self.relation, NeighbourRelation)
-        overlaps = find_overlaps(candidates)
+        if sparse or self.decay_scale is not None:
+            overlaps = find_overlaps(candidates)
         x = scores.new_zeros(*scores.shape, self.dim)
         if self.rank is not None:
-            standing = 100 * scores.detach() if self.embeds_score else overlaps.rank
+            standing = (
+                100 * scores.detach()
+                if self.embeds_score
+                else _rank_in_class(classes).to(scores.dtype)
+            )
             x = x + self.rank(sinusoid(standing, RANK_DIM))
         if self.appearance is not None:
             features = predictions.features[rows]
@@ -107,3 +112,7 @@ class DuplicateRemoval(nn.Module):
         if self.decay_scale is not None:
             logits = logits - 10 * self.decay_scale * overlaps.decay[..., None]
         return logits
+
+
+def _rank_in_class(classes: Tensor) -> Tensor:
+    return (classes[..., None] == classes[:, None]).long().tril(-1).sum(dim=2)

@@ -21,7 +21,6 @@ CPU_TILE, GPU_TILE = 2**17, 2**24  # pairs worked on at once
 class Overlaps(NamedTuple):
     """(G, M) each, but for the neighbours."""
 
-    rank: Tensor  # how many candidates are above
     covered: Tensor  # the highest IoU with one above
     decay: Tensor  # Matrix NMS's exponent: max over j above of IoU^2 - covered_j^2
     inside: Tensor  # the largest share of this box in a sure box above
@@ -65,7 +64,6 @@ def find_overlaps(candidates: Detections) -> Overlaps:
         weight, neighbours = F.pad(preference, (0, NEIGHBOURS)).topk(NEIGHBOURS, sorted=True)
         parts.append(
             Overlaps(
-                (same[..., seen] * is_above).sum(dim=2),
                 covered[:, rows],
                 (above - covered.square()[:, None]).amax(dim=2).clamp(min=0),
                 sure.amax(dim=2) / areas[:, rows],

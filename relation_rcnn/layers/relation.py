@@ -3,6 +3,8 @@
 Shapes: N objects, of which the first K are keys; H relations; `...` is any batch shape.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -83,7 +85,7 @@ class RelationModule(nn.Module):
         query, key, value = self._project(features, boxes, num_keys)
         key_boxes = boxes[..., :num_keys, :]
         if torch.jit.is_tracing():  # a traced loop would fix N
-            gathered = self._attend(query, key, value, boxes, key_boxes, bias)
+            gathered = self._attend(value, query, key, boxes, key_boxes, bias)
         else:
             gathered = self._attend_in_tiles(query, key, value, boxes, key_boxes, bias)
         return features + gathered.transpose(-2, -3).flatten(-2)
@@ -91,10 +93,7 @@ class RelationModule(nn.Module):
     def attention(self, features: Tensor, boxes: Tensor, rows: Tensor) -> Tensor:
         """The weights (H, len(rows), N) with which the objects `rows` of one image attend."""
         query, key, _ = self._project(features, boxes, None)
-        logits = query[:, rows] @ key.transpose(-1, -2) * query.shape[-1] ** -0.5
-        if self.geometry is not None:
-            logits = logits + geometry_bias(boxes[rows], boxes, self.geometry)
-        return logits.softmax(dim=-1)
+        return self._weights(query[:, rows], key, boxes[rows], boxes, None)
 
     def _project(self, features: Tensor, boxes: Tensor, num_keys: int | None) -> list[Tensor]:
         if self.normalize:
@@ -124,32 +123,26 @@ class RelationModule(nn.Module):
         """Attend for a few queries at a time. Backward recomputes each tile, so none is kept."""
         pairs_a_row = max(key_boxes.numel() // 4, 1)
         rows = max((CPU_TILE if query.is_cpu else GPU_TILE) // pairs_a_row, 32)
-        key, value = key.contiguous(), value.contiguous()
+        key, value = key.transpose(-1, -2).contiguous().transpose(-1, -2), value.contiguous()
         queries = query.split(rows, dim=-2)
         biases = [None] * len(queries) if bias is None else bias.split(rows, dim=-2)
         tiles = []
         for tile_query, tile_boxes, tile_bias in zip(queries, boxes.split(rows, dim=-2), biases):
-            args = tile_query, key, value, tile_boxes, key_boxes, tile_bias
+            args = value, tile_query, key, tile_boxes, key_boxes, tile_bias
             if torch.is_grad_enabled():
                 tiles.append(checkpoint(self._attend, *args, use_reentrant=False))
             else:
                 tiles.append(self._attend(*args))
         return torch.cat(tiles, dim=-2)
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        boxes: Tensor,
-        key_boxes: Tensor,
-        bias: Tensor | None,
+    def _attend(self, value: Tensor, *args: Any) -> Tensor:
+        return self._weights(*args) @ value
+
+    def _weights(
+        self, query: Tensor, key: Tensor, boxes: Tensor, key_boxes: Tensor, bias: Tensor | None
     ) -> Tensor:
+        # Written out: with a bias, scaled_dot_product_attention takes twice as long in bfloat16.
+        logits = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)
         if self.geometry is not None:
-            geometric = geometry_bias(boxes, key_boxes, self.geometry)
-            bias = geometric if bias is None else geometric + bias
-        if query.dim() == 3:  # the fused kernels want a batch
-            mask = None if bias is None else bias[None].to(query.dtype)
-            return F.scaled_dot_product_attention(query[None], key[None], value[None], mask)[0]
-        mask = None if bias is None else bias.to(query.dtype)
-        return F.scaled_dot_product_attention(query, key, value, mask)
+            logits += geometry_bias(boxes, key_boxes, self.geometry)
+        return (logits if bias is None else logits.add_(bias)).softmax(dim=-1)

@@ -51,7 +51,7 @@ def test_masks_keypoints_and_crowds(tmp_path):
     dataset = load_dataset(tmp_path / "annotations/person_keypoints_train.json")
     assert load_dataset(tmp_path, keypoints=True).keypoint_names == list(PERSON_KEYPOINTS)
     records = dataset.splits["train"]
-    assert dataset.has_masks and dataset.mask_format == "polygon"
+    assert dataset.has_masks
     assert records[0]["annotations"][0]["keypoints"][:3] == [9.5, 6.5, 2]
     name = register_records(records, CLASSES, label="pose", keypoint_names=dataset.keypoint_names)
     scores = evaluate_the_truth(name, mapper_for(name, True))

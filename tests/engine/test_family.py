@@ -24,6 +24,7 @@ from support import (
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
 from relation_rcnn import Detector
+from relation_rcnn.engine.checkpoints import write_checkpoint
 from relation_rcnn.layers.predictions import Detections
 from relation_rcnn.modeling.roi_heads import to_instances
 
@@ -139,3 +140,17 @@ def test_torchvision_weights_give_torchvisions_detections(tmp_path, name, size):
     }
     found = Detector(tmp_path / "torchvision.pth", opts=words(settings))(image)["instances"]
     assert_same_detections(found, to_instances(expected, image.shape[:2]))
+
+
+def test_keypoints_keep_their_digits_in_half_precision():
+    cfg = config({"MODEL.PRECISION": "bfloat16"}, CONFIGS / "relation_keypoint_fpn.yaml")
+    found = Detector.from_model(cfg, seeded_model(cfg), list("abc"))(photo())["instances"]
+    assert not torch.equal(found.pred_keypoints, found.pred_keypoints.bfloat16().float())
+    assert found.pred_keypoints.dtype == torch.float32
+
+
+def test_a_mask_model_is_scored_on_boxes_where_the_labels_have_no_masks(shapes, tmp_path):
+    cfg = config({"MODEL.MASK_ON": True, "MODEL.ROI_HEADS.NUM_CLASSES": 2})
+    write_checkpoint(tmp_path / "m.pth", seeded_model(cfg).state_dict(), cfg, ["disc", "square"])
+    assert run("eval", "--data", shapes, "--weights", tmp_path / "m.pth", "--output", tmp_path) == 0
+    assert list(json.loads((tmp_path / "results.json").read_text())) == ["bbox"]

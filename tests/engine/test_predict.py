@@ -6,7 +6,7 @@ import sys
 import cv2
 import numpy as np
 import pytest
-from support import PHOTOS, ROOT, assert_same_detections, photo, run
+from support import PHOTOS, ROOT, TINY, assert_same_detections, photo, run
 
 from relation_rcnn import InputError
 from relation_rcnn.engine.reports import confusion_matrix
@@ -54,7 +54,7 @@ def test_extreme_shapes_run(detector, shape):
     assert detector(np.zeros((*shape, 3), np.uint8))["instances"].image_size == shape
 
 
-@pytest.mark.parametrize("image", [None, "cat.jpg", np.zeros((8, 8), np.uint8)])
+@pytest.mark.parametrize("image", [None, "cat.jpg", np.zeros((8, 8), np.uint8), photo() / 255])
 def test_what_is_not_a_bgr_image_is_refused(detector, image):
     with pytest.raises(InputError, match="BGR image"):
         detector(image)
@@ -89,6 +89,19 @@ def test_nothing_of_the_users_is_overwritten_and_names_do_not_collide(tmp_path):
             photo("cat").shape,
             photo().shape,
         ]
+
+
+def test_someone_elses_detections_file_is_kept(tmp_path):
+    (tmp_path / "detections.json").write_text("mine")
+    assert run("predict", CAT, "--output", tmp_path / "drawn.jpg") == 0
+    assert (tmp_path / "detections.json").read_text() == "mine"
+    assert "cat" in (tmp_path / "detections-2.json").read_text()
+
+
+def test_a_blank_config_value_is_named(tmp_path, capsys):
+    (tmp_path / "blank.yaml").write_text(f"_BASE_: {TINY}\nINPUT:\n  MIN_SIZE_TEST:")
+    assert run("predict", CAT, "--config-file", tmp_path / "blank.yaml", "--output", tmp_path) == 1
+    assert "INPUT.MIN_SIZE_TEST no value" in capsys.readouterr().err
 
 
 def test_an_unreadable_image_is_skipped_and_fails_the_run(tmp_path, capsys):

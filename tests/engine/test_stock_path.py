@@ -8,7 +8,7 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from support import FPN, NARROW, STOCK, config, photo, save_as_zoo, seeded_model, words
 
 from relation_rcnn import add_relation_config
-from relation_rcnn.engine.evaluation import has_compiled_evaluator
+from relation_rcnn.engine.evaluator import has_compiled_evaluator
 
 
 def test_register_train_evaluate_predict(shapes, tmp_path):

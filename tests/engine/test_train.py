@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from support import (
     ROOT,
     SMALL_INPUT,
     STOCK,
+    TINY,
     config,
     run,
     save_as_zoo,
@@ -222,7 +224,7 @@ def test_an_interrupted_run_resumes_with_its_optimizer_and_schedule(shapes, tmp_
     assert state["hooks"]["LRScheduler"]["last_epoch"] == 30
 
 
-@pytest.mark.parametrize("way", ["flags", "torchrun"])
+@pytest.mark.parametrize("way", ["flags", "torchrun", "machines"])
 def test_two_processes_of_which_one_sees_only_empty_images(tmp_path, way):
     data = write_shapes(tmp_path / "data", counts=(2, 3))
     file = data / "train" / "_annotations.coco.json"
@@ -232,6 +234,10 @@ def test_two_processes_of_which_one_sees_only_empty_images(tmp_path, way):
     # Each epoch gives one process the labelled image and the other the empty one.
     if way == "flags":
         process = start(data, tmp_path / "run", "--num-gpus", "2", "--dist-url", "auto")
+    elif way == "machines":
+        flags = "--num-machines", "2", "--dist-url", f"file://{tmp_path}/meeting", "--machine-rank"
+        process, other = (start(data, tmp_path / "run", *flags, rank) for rank in "01")
+        assert other.wait(240) == 0
     else:
         loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
         launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback
@@ -239,3 +245,23 @@ def test_two_processes_of_which_one_sees_only_empty_images(tmp_path, way):
     assert process.wait(240) == 0
     assert last(tmp_path / "run")["iteration"] == 3 and ap(tmp_path / "run") >= 0
     assert (tmp_path / "run" / "log.txt.rank1").exists()
+
+
+def test_resuming_keeps_the_runs_settings_but_takes_overrides(shapes, tmp_path):
+    stock_default = {"SOLVER.MOMENTUM": 0.8, "SOLVER.WARMUP_ITERS": 0, "SOLVER.BASE_LR": 0.001}
+    assert quick(shapes, tmp_path, **stock_default) == 0
+    flags = "--config-file", FPN, "--output", tmp_path, "--resume"
+    assert run("train", *flags, {"SOLVER.MAX_ITER": 5, "SOLVER.STEPS": ()}) == 0
+    assert last(tmp_path)["trainer"]["hooks"]["LRScheduler"]["base_lrs"][0] == 0.001
+    assert run("train", *flags, {"SOLVER.MAX_ITER": 6, "SOLVER.BASE_LR": 1e-5}) == 0
+    group = last(tmp_path)["trainer"]["_trainer"]["optimizer"]["param_groups"][0]
+    assert (group["lr"], group["momentum"]) == (pytest.approx(1e-5), 0.8)
+
+
+def test_eval_only_with_resume_scores_the_runs_last_checkpoint(trained, shapes, tmp_path):
+    shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))
+    (tmp_path / "own.yaml").write_text(f"_BASE_: {TINY}\nDATASETS:\n  TEST: [registered_elsewhere]")
+    command = [sys.executable, ROOT / "train_net.py", "--config-file", tmp_path / "own.yaml"]
+    command += ["--eval-only", "--resume", "--data", shapes, "--output", tmp_path / "run"]
+    subprocess.run(command + words(SMALL_INPUT), check=True, stdout=subprocess.DEVNULL)
+    assert ap(tmp_path / "run/eval") == pytest.approx(ap(trained), abs=0.5)
