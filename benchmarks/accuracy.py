@@ -89,7 +89,7 @@ def study(workshop: Workshop, name: str) -> Runs:
                 paper,
                 [*paper.parameters()],
                 views,
-                steps=1500,
+                steps=1000,
                 learning_rate=1e-3,
                 batch_size=1,
                 seed=seed,

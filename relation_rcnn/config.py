@@ -38,7 +38,7 @@ def add_relation_config(cfg: CfgNode) -> None:
     learned.PRETRAINED = True  # start from the portable weights, if the network is their shape
     learned.CALIBRATE = True  # report the chance of being correct, in the same order
     learned.POSITIVE_WEIGHT = 1.0
-    learned.LOSS_WEIGHT = 0.2
+    learned.LOSS_WEIGHT = 0.02  # more drowns the box head's own gradient
 
     cfg.MODEL.TIMM = CfgNode()
     cfg.MODEL.TIMM.NAME = "convnext_atto.d2_in1k"

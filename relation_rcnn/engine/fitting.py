@@ -42,7 +42,7 @@ def fit(
         losses = postprocessor.losses([s.predictions for s in batch], [s.target for s in batch])
         optimizer.zero_grad()
         torch.stack(list(losses.values())).sum().backward()
-        nn.utils.clip_grad_norm_(parameters, 1.0)
+        nn.utils.clip_grad_norm_(parameters, 5 * postprocessor.loss_weight)
         optimizer.step()
         schedule.step()
     postprocessor.eval()

@@ -48,8 +48,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def default_epochs(num_images: int, batch_size: int) -> int:
-    """18 epochs for 450 images; fewer as the dataset grows, and never too few steps to learn."""
-    epochs = min(max(round(18 * math.sqrt(450 / num_images)), 6), 50)
+    """12 epochs for 450 images; fewer as the dataset grows, and never too few steps to learn."""
+    epochs = min(max(round(12 * math.sqrt(450 / num_images)), 6), 50)
     return max(epochs, math.ceil(300 * batch_size / num_images))
 
 

@@ -38,7 +38,7 @@ class LearnedNMS(PostProcessor):
         candidates_per_detection: int = 10,
         candidates_per_class: int = 0,
         positive_weight: float = 1.0,
-        loss_weight: float = 0.2,
+        loss_weight: float = 0.02,
         calibrate: bool = True,
         pretrained: bool = True,
         score_threshold: float = 0.05,
