@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import logging
+import math
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from relation_rcnn.data import read_image
 from relation_rcnn.engine.checkpoints import read_checkpoint
 from relation_rcnn.engine.configs import FPN, TINY
 from relation_rcnn.engine.datasets import Datasets
+from relation_rcnn.engine.export import export
 from relation_rcnn.engine.prediction import predict
 from relation_rcnn.engine.sources import find_sources
 from relation_rcnn.engine.speed import autocast, choose_precision
@@ -103,6 +105,15 @@ def inference(name: str, file: str, weights: str | None, files: list[str]) -> No
         report(what, costs["stock"], costs[key], per=len(images))
 
 
+def exported(files: list[str], scratch: Path) -> None:
+    export(None, None, scratch / "model.onnx")
+    images = [read_image(path) for path in files]
+    detectors = Detector(opts=["MODEL.PRECISION", "float32"]), Detector(scratch / "model.onnx")
+    costs = race({str(i): partial(detector, images) for i, detector in enumerate(detectors)}, 3)
+    what = "ONNX Runtime, tiny, against our float32 `Detector`"
+    report(what, costs["0"], costs["1"]._replace(mb=math.nan), per=len(images))
+
+
 def folder(name: str, file: str, weights: str | None, files: list[str], scratch: Path) -> None:
     stock, detector = DefaultPredictor(config(file, weights, STOCK)), Detector(weights, file)
     stock.model.roi_heads.box_predictor.test_score_thresh = 0.5  # as its demo sets it
@@ -149,7 +160,7 @@ def training(name: str, file: str, weights: str | None, data: Path, scratch: Pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help="layers, inference, folder, training; default: all"
+        "parts", nargs="*", help="layers, inference, folder, training, onnx; default: all"
     )
     parser.add_argument("--data", type=Path, help="a dataset; default: generated images")
     parser.add_argument("--r50-weights", help="trained R50-FPN weights; default: seeded ones")
@@ -158,7 +169,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     print(hardware())
     header("What", "Baseline, ms", "Ours, ms", "Speed-up", "Baseline, MB", "Ours, MB")
-    parts = args.parts or ["layers", "inference", "folder", "training"]
+    parts = args.parts or ["layers", "inference", "folder", "training", "onnx"]
     if "layers" in parts:
         layers()
     with tempfile.TemporaryDirectory() as name:
@@ -174,6 +185,8 @@ def main() -> None:
                 folder(title, file, weights, files[:count], scratch)
             if "training" in parts:
                 training(title, file, weights, data, scratch)
+        if "onnx" in parts:
+            exported(files[:24], scratch)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import argparse
 import json
 import random
 import subprocess
@@ -8,7 +7,7 @@ import pytest
 from builders import SPLITS, TRAIN, VAL, build, contents, edit, write
 from PIL import Image
 
-from relation_rcnn.cli import check
+from relation_rcnn.cli import main
 from relation_rcnn.data import FORMATS, inspect_dataset, load_dataset, read_image
 from relation_rcnn.errors import InputError
 
@@ -29,9 +28,7 @@ def refusal(root):
 
 
 def run_check(root, *flags):
-    parser = argparse.ArgumentParser()
-    check.add_arguments(parser)
-    return check.run(parser.parse_args(["--data", str(root), "--output", f"{root}/out", *flags]))
+    return main(["check", "--data", str(root), "--output", f"{root}/out", *flags])
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -148,7 +148,7 @@ def test_the_schedule_follows_the_batch_and_the_length(shapes, tmp_path):
 
 def test_a_stalled_run_stops_early(trained, shapes, tmp_path):
     still = {
-        "SOLVER.BASE_LR": 0,
+        "SOLVER.BASE_LR": 1e-20,
         "SOLVER.MAX_ITER": 50,
         "TEST.EVAL_PERIOD": 1,
         "SOLVER.PATIENCE": 2,

@@ -153,6 +153,6 @@ def test_a_crowd_raises_every_limit_on_its_way(tmp_path):
     data = crowds.write_dataset(tmp_path / "data", {"train": 1, "val": 1}, (150, 150))
     settings = {"SOLVER.MAX_ITER": 1} | {k: v for k, v in SMALL_INPUT.items() if "INPUT" in k}
     assert run("train", "--data", data, "--output", tmp_path, settings) == 0
-    detector = Detector(tmp_path / "model_final.pth")
+    detector = Detector(tmp_path / "model_final.pth", opts=["INPUT.MIN_SIZE_TEST", 320])
     assert detector.cfg.MODEL.RPN.POST_NMS_TOPK_TEST == 600
     assert len(detector(photo())["instances"]) > 150

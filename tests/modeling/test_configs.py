@@ -11,6 +11,8 @@ BOXES_ONLY = {"MODEL.MASK_ON": False, "MODEL.KEYPOINT_ON": False}  # test_family
 
 @pytest.mark.parametrize("file", FILES, ids=lambda path: str(path.relative_to(CONFIGS)))
 def test_every_config_detects_and_takes_a_training_step(file):
+    if file.name.startswith("deformable"):
+        pytest.importorskip("detectron2._C", reason="an uncompiled Detectron2 has no DeformConv")
     settings = BOXES_ONLY | {"MODEL.RESNETS.DEFORM_NUM_GROUPS": 2, "MODEL.REDUCED_CHANNELS": 16}
     model = accelerate(seeded_model(config(settings, file)))
     with torch.no_grad():
