@@ -27,6 +27,7 @@ from .portable import material, train_portable
 from .timing import header, row
 
 DATASETS, END_TO_END, SEEDS = ["aquarium", "voc5", "bccd"], ["aquarium", "voc5"], range(3)
+VARIANTS = {"relation": "Both parts from the first step", "late": "Both parts for the last steps"}
 BASELINE = "Best NMS"
 Runs = dict[str, list[dict[str, Any]]]  # each method's measurements, one for each seed
 
@@ -96,15 +97,10 @@ def study(workshop: Workshop, name: str) -> Runs:
             )
             add("The paper's network", paper)
 
-    if name in END_TO_END:
-        scenes = workshop.scenes(name, "test", "relation")
-        threshold = runs[BASELINE][0]["setting"]
-        add("End to end, but with the best NMS", NMS(cfg, iou_threshold=threshold), scenes)
-        add(
-            "End to end, both parts",
-            workshop.model(name, "relation").model.roi_heads.postprocessor,
-            scenes,
-        )
+    for variant, title in VARIANTS.items() if name in END_TO_END else ():
+        scenes = workshop.scenes(name, "test", variant)
+        add(title, workshop.model(name, variant).model.roi_heads.postprocessor, scenes)
+        add(f"{title}, run with NMS", NMS(cfg, iou_threshold=runs[BASELINE][0]["setting"]), scenes)
     return runs
 
 

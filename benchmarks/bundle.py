@@ -1,14 +1,17 @@
-"""Package a checkpoint as the bundled model: python -m benchmarks.bundle model_final.pth"""
-
-import sys
+"""Remake the bundled model: python -m benchmarks.bundle --data DIR"""
 
 from relation_rcnn.engine.checkpoints import read_checkpoint, write_checkpoint
 from relation_rcnn.engine.configs import TINY, default_config, merge_file
+from relation_rcnn.engine.console import messages
 from relation_rcnn.paths import BUNDLED_MODEL, PREFIX, WEIGHTS
+
+from .detectors import parse_arguments
 
 
 def main() -> None:
-    checkpoint, cfg = read_checkpoint(sys.argv[1]), default_config()
+    with messages():
+        trained = parse_arguments(__doc__).checkpoint("voc5", "late")
+    checkpoint, cfg = read_checkpoint(str(trained)), default_config()
     merge_file(cfg, TINY)
     path = WEIGHTS / BUNDLED_MODEL.removeprefix(PREFIX)
     weights = {name: value.half() for name, value in checkpoint.weights.items()}

@@ -21,10 +21,9 @@ from .splits import cut
 from .subjects import STOCK
 
 STEPS = {"aquarium": 3000, "voc5": 4000, "bccd": 800, "crowds": 300}
-VARIANTS: dict[str, dict[str, Any]] = {
-    "stock": STOCK,
-    "relation": {"MODEL.POSTPROCESSOR.LEARNED_NMS.PRETRAINED": False},
-}
+RELATION = {"MODEL.POSTPROCESSOR.LEARNED_NMS.PRETRAINED": False, "SOLVER.RELATION_LR_FACTOR": 1.0}
+# The "late" variant takes over the stock run for its last steps, at the rate that it had reached.
+LATE_STEPS, LATE_RATES = 1000, {"aquarium": 1e-4, "voc5": 6e-5}
 THRESHOLD = 0.001  # on final scores, for every method
 # Crowds train on windows with the usual number of proposals, and are tested whole.
 CROWD_TRAINING = {"TEST.DETECTIONS_PER_IMAGE": 100, "INPUT.TRAIN_WINDOW": 256}
@@ -58,8 +57,23 @@ class Workshop:
             run = {"DATASETS.ROOT": self.data(name), "OUTPUT_DIR": folder, "MODEL.WEIGHTS": ""}
             length = {"SOLVER.MAX_ITER": STEPS[name], "TEST.EVAL_PERIOD": 0}
             crowd = CROWD_TRAINING | CROWD_SIZE if name == "crowds" else {}
-            train(TINY, None, as_opts(run | length | crowd | VARIANTS[variant]), resume=True)
+            train(
+                TINY, None, as_opts(run | length | crowd | self._recipe(name, variant)), resume=True
+            )
         return folder / f"{file}.pth"
+
+    def _recipe(self, name: str, variant: str) -> dict[str, Any]:
+        if variant != "late":
+            return {"stock": STOCK, "relation": RELATION}[variant]
+        return RELATION | {
+            "MODEL.WEIGHTS": self.checkpoint(
+                name, file=f"model_{STEPS[name] - LATE_STEPS - 1:07d}"
+            ),
+            "SOLVER.MAX_ITER": LATE_STEPS,
+            "SOLVER.WARMUP_ITERS": 50,
+            "SOLVER.BASE_LR": LATE_RATES[name],
+            "SOLVER.POSTPROCESSOR_LR_FACTOR": 40.0,
+        }
 
     def model(self, name: str, variant: str = "stock", file: str = "model_final") -> Loaded:
         settings = {

@@ -59,6 +59,7 @@ SOLVER:
   IMS_PER_BATCH: 2
   BASE_LR: 0.0004
   BACKBONE_LR_FACTOR: 0.4
+  RELATION_LR_FACTOR: 0.15  # at the full rate, the modules overfit a small dataset
   POSTPROCESSOR_LR_FACTOR: 8.0
   WEIGHT_DECAY: 0.05
   MAX_GRAD_NORM: 3.0

@@ -57,6 +57,7 @@ def add_relation_config(cfg: CfgNode) -> None:
 
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
+    cfg.SOLVER.RELATION_LR_FACTOR = 1.0  # for the box head's relation modules
     cfg.SOLVER.POSTPROCESSOR_LR_FACTOR = 1.0
     cfg.SOLVER.MAX_GRAD_NORM = 0.0  # clips the whole model's gradient; 0 for no clipping
     cfg.SOLVER.FREEZE_DETECTOR = False  # train the learned NMS alone

@@ -24,6 +24,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     for name, parameter in model.named_parameters():
         if name.startswith("backbone.bottom_up."):
             factors[parameter] = solver.BACKBONE_LR_FACTOR
+        elif ".relations." in name:
+            factors[parameter] = solver.RELATION_LR_FACTOR
         elif name.startswith("roi_heads.postprocessor."):
             factors[parameter] = solver.POSTPROCESSOR_LR_FACTOR
     groups = []
