@@ -28,6 +28,7 @@ setup(
         "matplotlib",
         "pillow",
         "pyyaml",
+        "shapely",  # fvcore crops polygon masks with it
         "tensorboard",
         "tqdm",
     ],

@@ -160,4 +160,6 @@ def _report(results: dict[str, Results], judge: _Judge, output: Path) -> None:
         )
     elif "unfitted" in results:
         logger.info("Fitting brought no gain, so the model has the portable learned NMS.")
+    else:
+        logger.info("The model has the fitted learned NMS.")
     logger.info("Wrote %s", output / "model_final.pth")

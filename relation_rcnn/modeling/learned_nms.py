@@ -18,7 +18,7 @@ from ..paths import PORTABLE_NMS
 from .postprocessing import POSTPROCESSOR_REGISTRY, PostProcessor
 
 CORRECT_IOU = 0.5  # a calibrated score is the chance of being correct at this IoU
-# Second guesses at an object score very low, yet are worth about 2 AP. Calibrated scores under
+# Second guesses at an object score very low, yet they raise AP. Calibrated scores under
 # TAIL are lifted by a root, in order, so that Detectron2's usual cut at 0.05 keeps them.
 TAIL, TAIL_ROOT = 0.1, 6
 EPSILON = 1e-6

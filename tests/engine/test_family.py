@@ -13,6 +13,7 @@ from support import (
     NARROW,
     PHOTOS,
     ROOT,
+    SMALL_INPUT,
     STOCK,
     assert_same_detections,
     config,
@@ -154,3 +155,11 @@ def test_a_mask_model_is_scored_on_boxes_where_the_labels_have_no_masks(shapes, 
     write_checkpoint(tmp_path / "m.pth", seeded_model(cfg).state_dict(), cfg, ["disc", "square"])
     assert run("eval", "--data", shapes, "--weights", tmp_path / "m.pth", "--output", tmp_path) == 0
     assert list(json.loads((tmp_path / "results.json").read_text())) == ["bbox"]
+
+
+def test_the_default_model_learns_masks_when_asked(real_data, tmp_path):
+    settings = SMALL_INPUT | FEW | {"SOLVER.MAX_ITER": 10}
+    assert (
+        run("train", "--data", real_data / "coco", "--masks", "--output", tmp_path, settings) == 0
+    )
+    assert "segm" in json.loads((tmp_path / "results.json").read_text())
