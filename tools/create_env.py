@@ -7,6 +7,7 @@ import asyncio
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
 
@@ -16,7 +17,7 @@ def has_gpu() -> bool:
     return smi is not None and subprocess.run([smi, "-L"], capture_output=True).returncode == 0
 
 
-async def create(prefix: str) -> None:
+async def create(prefix: Path) -> None:
     build = "cuda" if has_gpu() else "cpu"
     specs = ["python 3.12.*", "pip", f"detectron2 0.6.* {build}*", f"pytorch * {build}*"]
     specs += ["torchvision", "py-opencv"]
@@ -26,4 +27,5 @@ async def create(prefix: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(create(sys.argv[1]))
+    # Packages store the prefix in their files: a relative one works from this folder alone.
+    asyncio.run(create(Path(sys.argv[1]).resolve()))
