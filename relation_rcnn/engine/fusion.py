@@ -9,7 +9,7 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 
 from ..layers import RelationModule
-from ..layers.linear import Linear
+from ..layers.products import Linear
 from .speed import FoldedConv2d
 
 ACTIVATIONS: dict[str, Any] = {"none": lambda x: x, "relu": F.relu_, "gelu": F.gelu}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
 from ..errors import InputError
-from ..layers.linear import Linear
+from ..layers.products import Linear
 from ..layers.precision import full_precision
 from ..layers.roi_align import pyramid_roi_align
 

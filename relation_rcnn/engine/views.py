@@ -156,10 +156,10 @@ class Views:
         """For each detection: its box, then the distinct boxes that it attended to most."""
         assert self._relation is not None
         found = self.select(self._on(image, self._seen["postprocessor"][1]))[:PANELS]
-        features, proposals = self._seen["relation"][0][:2]
+        features, pairs = self._seen["relation"][0]
         with self._context():
-            weights = self._relation.attention(features, proposals, found.rows.to(features.device))
-        proposals = proposals.cpu() * self._scale(image)
+            weights = self._relation.attention(features, pairs, found.rows.to(features.device))
+        proposals = pairs.boxes.cpu() * self._scale(image)
         related = []
         for index, weight in enumerate(weights.float().amax(dim=0).cpu()):
             one = found[index]

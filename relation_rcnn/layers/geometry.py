@@ -1,18 +1,22 @@
 """The paper's geometric features.
 
-Shapes: Q queries, K keys, H relations, F = d_g / 8 frequencies; `...` is any batch shape.
-Boxes are x1, y1, x2, y2.
+Shapes: N objects, of which the first K are keys and Q are in a tile; H relations;
+F = d_g / 8 frequencies; `...` is any batch shape. Boxes are x1, y1, x2, y2.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .precision import at_least_float32, full_precision
+from .precision import at_least_float32
 
 MIN_SIDE = 1e-2  # pixels; gives a box with no area a finite logarithm
 MIN_DISTANCE = 1e-3
-MIN_WEIGHT = 1e-6
 POSITION_SCALE = 100.0
+MAX_KEPT = 2**17  # pairs whose embedding is small enough to keep
 
 
 def frequencies(count: int, like: Tensor) -> Tensor:
@@ -35,37 +39,73 @@ def unary_embedding(boxes: Tensor, dim: int) -> Tensor:
     return sinusoid(torch.cat(centres_and_sizes(boxes), dim=-1), dim // 4).flatten(-2)
 
 
-def geometry_bias(queries: Tensor, keys: Tensor, layer: nn.Linear) -> Tensor:
-    """log max(W_G E + b_G, 1e-6) for boxes (..., Q, 4) and (..., K, 4), as (..., H, Q, K).
+class BoxPairs:
+    """Boxes (..., N, 4), each paired with the first `num_keys` of them (default: all).
 
-    Only the two distance terms of E are computed for each pair. The size terms depend on
+    Relation modules that are given the same instance share the work on a small set.
+    """
+
+    def __init__(self, boxes: Tensor, num_keys: int | None = None) -> None:
+        self.boxes, self.num_keys = boxes, num_keys
+        self.centres, self.sizes = centres_and_sizes(boxes)
+        self._key_centres = self.centres[..., :num_keys, :].transpose(-1, -2).contiguous()
+        self._kept: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def distances(self, rows: slice | Tensor, count: int, dtype: torch.dtype) -> Tensor:
+        """E's two distance terms at `count` frequencies: (..., Q, 4F, K)."""
+        whole = isinstance(rows, slice) and rows.stop is None
+        if whole and (count, dtype) in self._kept:
+            return self._kept[count, dtype]
+        offset = self.centres[..., rows, :, None] - self._key_centres.unsqueeze(-3)
+        distance = offset.abs_().div_(self.sizes[..., rows, :, None]).clamp_(min=MIN_DISTANCE)
+        omega = POSITION_SCALE * frequencies(count, distance).repeat(2)
+        phase = (torch.arange(2 * count, device=omega.device) >= count).to(omega) * (math.pi / 2)
+        angle = (distance.log_().unsqueeze(-2) * omega[:, None]).add_(phase[:, None])
+        terms = angle.sin_().flatten(-3, -2).to(dtype)
+        if whole and terms.numel() <= MAX_KEPT * 4 * count:
+            self._kept[count, dtype] = terms
+        return terms
+
+
+class GeometricWeights(NamedTuple):
+    """W_G E + b_G, in factors from which any rows of it can be made.
+
+    Only the distance terms of E are computed for each pair. The size terms depend on
     log w_i - log w_j, so the angle-difference identities make them a product of a factor for
     each query and a factor for each key.
     """
-    with full_precision(queries):
-        centre, size = centres_and_sizes(queries)
-        key_centre, key_size = centres_and_sizes(keys)
-        weight = layer.weight.to(centre.dtype).unflatten(1, (4, 2, -1))  # H, term, sin|cos, F
-        omega = POSITION_SCALE * frequencies(weight.shape[-1], centre)
 
-        angle = (size.log()[..., None] * omega).unsqueeze(-3)  # ..., Q, 1, 2, F
-        sin, cos = angle.sin(), angle.cos()
+    distance: Tensor  # (H, 4F), the columns of W_G for `BoxPairs.distances`
+    query: Tensor  # (..., N, H, 4F + 1), with b_G last
+    key: Tensor  # (..., 4F + 1, K); constant
+    pairs: BoxPairs
+
+    @classmethod
+    def factor(cls, layer: nn.Linear, pairs: BoxPairs, dtype: torch.dtype) -> "GeometricWeights":
+        weight = layer.weight.to(pairs.sizes.dtype).unflatten(1, (4, 2, -1))  # H, term, sin|cos, F
         w_sin, w_cos = weight[:, 2:].unbind(2)
-        query_factor = torch.cat([w_cos * sin - w_sin * cos, w_sin * sin + w_cos * cos], dim=-1)
-        key_factor = sinusoid(POSITION_SCALE * key_size.log(), 2 * weight.shape[-1])
-        g = query_factor.flatten(-2).flatten(-3, -2) @ key_factor.flatten(-2).transpose(-1, -2)
+        own = sinusoid(POSITION_SCALE * pairs.sizes.log(), 2 * weight.shape[-1])
+        from_sin = torch.cat([w_cos, w_sin], dim=-1).flatten(1)
+        from_cos = torch.cat([-w_sin, w_cos], dim=-1).flatten(1)
+        sin, cos = (
+            torch.cat([half, half], dim=-1).flatten(-2).unsqueeze(-2)
+            for half in own.chunk(2, dim=-1)
+        )
+        query = F.pad(sin * from_sin + cos * from_cos, (0, 1))
+        query = query + F.pad(layer.bias[:, None], (from_sin.shape[1], 0))
+        key = F.pad(own.flatten(-2)[..., : pairs.num_keys, :], (0, 1), value=1.0).transpose(-1, -2)
+        distance = weight[:, :2].flatten(1)
+        return cls(distance.to(dtype), query.to(dtype), key.to(dtype), pairs)
 
-        offset = centre[..., None] - key_centre.transpose(-1, -2).contiguous().unsqueeze(-3)
-        distance = (offset.abs_() / size[..., None]).clamp_(min=MIN_DISTANCE).log_()
-        angle = (distance.unsqueeze(-2) * omega[:, None]).flatten(-3, -2)  # ..., Q, 2F, K
-        shape = (*angle.shape[:-2], weight.shape[0], angle.shape[-1])  # ..., Q, H, K
-        angle = angle.flatten(0, -3)
-        w_sin, w_cos = weight[:, :2].transpose(1, 2).flatten(2).unbind(1)
-        g = g.reshape(angle.shape[0], shape[-2], shape[-1])
-        g.baddbmm_(w_sin.expand(angle.shape[0], -1, -1), angle.sin())
-        g.baddbmm_(w_cos.expand(angle.shape[0], -1, -1), angle.cos_())
-        g += layer.bias[:, None]
-        return g.clamp_(min=MIN_WEIGHT).log_().reshape(shape).transpose(-2, -3)
+    def tile(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """The weights (..., Q, H, K) of the queries `rows`, and their distance terms."""
+        terms = self.pairs.distances(rows, self.distance.shape[1] // 4, self.distance.dtype)
+        query = self.query[..., rows, :, :]
+        sizes = query.flatten(-3, -2) @ self.key
+        stacked = terms.flatten(0, -3)
+        weights = sizes.reshape(stacked.shape[0], query.shape[-2], stacked.shape[-1])
+        weights.baddbmm_(self.distance.expand(stacked.shape[0], -1, -1), stacked)
+        return weights.reshape(*query.shape[:-1], stacked.shape[-1]), terms
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers import RelationModule
-from ..layers.geometry import init_local
+from ..layers.geometry import BoxPairs, init_local
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -80,10 +80,11 @@ class RelationBoxHead(FastRCNNConvFCHead):
         for conv in self.conv_norm_relus:
             x = conv(x)
         x = x.flatten(1)
+        pairs = [BoxPairs(*image) for image in zip(boxes, num_keys)]
         for fc, modules in zip(self.fcs, self.relations.children()):
             x = fc(x)
             for module in modules.children():
                 images = x.split([b.shape[0] for b in boxes]) if len(boxes) > 1 else [x]
-                x = torch.cat([module(*image) for image in zip(images, boxes, num_keys)])
+                x = torch.cat([module(*image) for image in zip(images, pairs)])
             x = x.relu()
         return x

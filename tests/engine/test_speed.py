@@ -20,7 +20,7 @@ from support import (
 
 from relation_rcnn import Detector
 from relation_rcnn.engine.speed import accelerate
-from relation_rcnn.layers.linear import Linear
+from relation_rcnn.layers.products import Linear
 
 
 @pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2"])

@@ -9,6 +9,7 @@ from support import ROOT, random_boxes
 from benchmarks import authors
 from relation_rcnn import InputError
 from relation_rcnn.layers import RelationModule
+from relation_rcnn.layers.geometry import BoxPairs
 
 
 def trained(dim=32, heads=4, seed=0, **options):
@@ -42,6 +43,47 @@ def test_tiled_form_equals_the_plain_formula_with_its_gradients(count, heads):
     torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("precision, tolerance", [(None, 1e-3), (torch.bfloat16, 0.05)])
+def test_full_size_products_equal_the_plain_formula_with_its_gradients(precision, tolerance):
+    torch.manual_seed(0)
+    module, boxes = RelationModule(1024), random_boxes(333)
+    module.value.weight.data.normal_(std=0.03)
+    module.geometry.bias.data.fill_(0.5)  # near the clamp, rounding decides the gradient
+    features, direction = torch.randn(333, 1024, requires_grad=True), torch.randn(333, 1024)
+    with torch.autocast("cpu", enabled=precision is not None):
+        fast = module(features, boxes)
+    plain = authors.relation(module, features, authors.pair_embedding(boxes))
+    inputs = [features, *(layer.weight for layer in module.children())]
+    results = [(y - features, *torch.autograd.grad(y, inputs, direction)) for y in (fast, plain)]
+    for found, expected in zip(*results):
+        assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("geometry", ["relative", "none"])
+def test_a_batch_with_a_bias_equals_its_members_with_its_gradients(geometry):
+    module, boxes = trained(geometry=geometry), random_boxes(600).double().view(3, 200, 4)
+    features, bias = torch.randn(3, 200, 32).double(), torch.randn(3, 1, 200, 200).double()
+    alone = []
+    for x, image_boxes, image_bias in zip(features, boxes, bias):
+        attention, value = module._project(x, image_boxes, image_bias)
+        appearance = attention.query @ attention.key.transpose(-1, -2) + image_bias
+        if module.geometry is not None:
+            g = module.geometry(authors.pair_embedding(image_boxes)).clamp(min=1e-6)
+            appearance = appearance + g.log().movedim(-1, 0)
+        alone.append(x + (appearance.softmax(dim=-1) @ value).transpose(0, 1).flatten(1))
+    outputs = module(features, boxes, bias), torch.stack(alone)
+    torch.testing.assert_close(*outputs)
+    gradients = (torch.autograd.grad(y.square().sum(), [*module.parameters()]) for y in outputs)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-6)
+
+
+def test_modules_that_share_their_pairs_give_what_they_give_alone():
+    boxes, features = random_boxes(30).double(), torch.randn(30, 32).double()
+    pairs = BoxPairs(boxes)
+    for module in (trained(seed=1), trained(seed=2), trained(seed=3, geometry_dim=16)):
+        torch.testing.assert_close(module(features, pairs), module(features, boxes))
+
+
 @pytest.mark.parametrize("geometry", ["relative", "unary", "none"])
 def test_gradients_match_finite_differences(geometry):
     module, boxes = trained(8, 2, geometry=geometry, geometry_dim=16), random_boxes(4).double()
@@ -68,7 +110,9 @@ def test_a_new_module_is_the_identity():
 
 def test_objects_after_the_keys_are_not_attended_to():
     module, boxes, features = trained(), random_boxes(12).double(), torch.randn(12, 32).double()
-    torch.testing.assert_close(module(features, boxes, 8)[:8], module(features[:8], boxes[:8]))
+    torch.testing.assert_close(
+        module(features, BoxPairs(boxes, 8))[:8], module(features[:8], boxes[:8])
+    )
 
 
 def test_attention_gives_the_weights_that_forward_uses():
@@ -79,11 +123,14 @@ def test_attention_gives_the_weights_that_forward_uses():
     torch.testing.assert_close(features[rows] + gathered, module(features, boxes)[rows])
 
 
-def test_training_keeps_nothing_for_each_pair():
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
-        trained()(torch.randn(600, 32).double(), random_boxes(600).double())
-    assert max(saved) < 600 * 600 / 10 and sum(saved) < 600 * 600 * 2
+def test_what_training_keeps_grows_with_the_objects_and_not_the_pairs():
+    def kept(count):
+        saved, pairs = [], BoxPairs(random_boxes(count).double())
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            trained()(torch.randn(count, 32).double(), pairs)
+        return sum(tensor.numel() for tensor in [*saved, *pairs._kept.values()])
+
+    assert kept(800) <= 2 * kept(400)
 
 
 def test_has_no_graph_break():
