@@ -92,16 +92,13 @@ class Detector:
         The next images are read while the model runs, and only a few are held at once.
         An item for which `read` returns None is skipped.
         """
-
-        def load(item: Item) -> tuple[Item, np.ndarray, Any] | None:
-            image = read(item)
-            return None if image is None else (item, image, self.runner.prepare(image))
-
         size = self.runner.batch_size
-        loaded = filter(None, ahead(load, items, 2 * size))
+        pairs = ahead(lambda item: (item, read(item)), items, 2 * size)
+        loaded = ((item, image) for item, image in pairs if image is not None)
         while batch := list(islice(loaded, size)):
-            found = self.runner.run([prepared for _, _, prepared in batch])
-            yield from ((item, image, result) for (item, image, _), result in zip(batch, found))
+            # Not on the reading threads: each would start a team of PyTorch's that takes the cores.
+            found = self.runner.run([self.runner.prepare(image) for _, image in batch])
+            yield from ((*pair, result) for pair, result in zip(batch, found))
 
 
 def ahead(function: Callable[[Item], Any], items: Iterable[Item], depth: int) -> Iterator[Any]:

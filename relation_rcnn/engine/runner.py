@@ -6,19 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.data.transforms import ResizeTransform
 from detectron2.modeling import GeneralizedRCNN
-from detectron2.structures import Instances
-from torch import Tensor
+from detectron2.structures import Boxes, Instances
 
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
-from .fusion import fuse
-from .speed import accelerate, autocast, choose_precision
+from .speed import accelerate, autocast, choose_precision, fuse
 
 
 class TorchRunner:
@@ -41,19 +39,23 @@ class TorchRunner:
             self.model = RelationRCNNWithTTA(cfg, self.model)
 
     def prepare(self, image: np.ndarray, zoom: float = 1.0) -> dict[str, Any]:
-        """A BGR image as the model's input, at `zoom` times the test size. Thread-safe."""
+        """A BGR image as the model's input, at `zoom` times the test size."""
         height, width = image.shape[:2]
         options = self._input
         scale = min(
             options.MIN_SIZE_TEST / min(height, width), options.MAX_SIZE_TEST / max(height, width)
         )
         scale = zoom * (scale if scale and not self._augmented else 1.0)
+        pixels = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
         if options.RESIZE == "torchvision":
             size = [max(int(side * scale), 1) for side in (height, width)]
-            pixels = F.interpolate(self._planes(image)[None].float(), size, mode="bilinear")[0]
-        else:
+            pixels = F.interpolate(pixels.float(), size, mode="bilinear")[0]
+        else:  # Pillow's algorithm, as in Detectron2, but vectorised
             size = [max(int(side * scale + 0.5), 1) for side in (height, width)]
-            pixels = self._planes(ResizeTransform(height, width, *size).apply_image(image))
+            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)[0]
+        if options.FORMAT == "RGB":
+            swapped = cv2.cvtColor(pixels.permute(1, 2, 0).numpy(), cv2.COLOR_BGR2RGB)
+            pixels = torch.from_numpy(swapped).permute(2, 0, 1)
         return {"image": pixels, "height": height, "width": width}
 
     def run(self, inputs: list[dict[str, Any]]) -> list[Instances]:
@@ -62,10 +64,10 @@ class TorchRunner:
         for index, item in enumerate(inputs):
             by_size[item["image"].shape].append(index)
         results: dict[int, Any] = {}
-        with self.context():
+        with torch.inference_mode(), self.context():
             for indices in by_size.values():
                 results.update(zip(indices, self.model([inputs[i] for i in indices])))
-        return [results[index]["instances"] for index in range(len(inputs))]
+        return [_editable(results[index]["instances"]) for index in range(len(inputs))]
 
     @contextmanager
     def context(self) -> Iterator[None]:
@@ -79,6 +81,12 @@ class TorchRunner:
                 if hasattr(module, name):
                     setattr(module, name, min(getattr(module, name), score))
 
-    def _planes(self, image: np.ndarray) -> Tensor:
-        ordered = image[:, :, ::-1] if self._input.FORMAT == "RGB" else image
-        return torch.from_numpy(ordered.transpose(2, 0, 1).copy())
+
+def _editable(found: Instances) -> Instances:
+    """Tensors made in inference mode refuse to be changed. These share their memory, and do not."""
+    for name, value in found.get_fields().items():
+        if isinstance(value, Boxes):
+            found.set(name, Boxes(torch.from_dlpack(value.tensor)))
+        elif isinstance(value, torch.Tensor):
+            found.set(name, torch.from_dlpack(value))
+    return found

@@ -37,17 +37,12 @@ def collect_scenes(
     With `rng`, each image is zoomed and mirrored at random: a detector is too sure of its own
     training images, and less so of views that it has not seen.
     """
-
-    def load(job: tuple[dict[str, Any], float, bool]) -> tuple[Any, Any, Instances]:
-        record, zoom, mirror = job
-        image = read_image(record["file_name"])
-        inputs = runner.prepare(image[:, ::-1] if mirror else image, zoom)
-        return record, inputs, _target(record, inputs["image"].shape[1:], mirror)
-
-    jobs = [(r, rng.choice(ZOOMS), rng.random() < 0.5) if rng else (r, 1.0, False) for r in records]
     scenes, size = [], 0
-    bar = progress(ahead(load, jobs, depth=4), total=len(jobs), desc="Detecting", unit="image")
-    for record, inputs, target in bar:
+    images = ahead(lambda record: read_image(record["file_name"]), records, depth=4)
+    for record, image in zip(progress(records, desc="Detecting", unit="image"), images):
+        zoom, mirror = (rng.choice(ZOOMS), rng.random() < 0.5) if rng else (1.0, False)
+        inputs = runner.prepare(image[:, ::-1] if mirror else image, zoom)
+        target = _target(record, inputs["image"].shape[1:], mirror)
         with runner.context():
             predictions = predict_boxes(runner.model, inputs)
         predictions = predictions.take(predictions.scores.amax(dim=1) > floor)

@@ -47,21 +47,30 @@ class BoxPairs:
 
     def __init__(self, boxes: Tensor, num_keys: int | None = None) -> None:
         self.boxes, self.num_keys = boxes, num_keys
-        self.centres, self.sizes = centres_and_sizes(boxes)
-        self._key_centres = self.centres[..., :num_keys, :].transpose(-1, -2).contiguous()
+        self._centres, self._sizes = centres_and_sizes(boxes)
+        self._log_sizes = POSITION_SCALE * self._sizes.log()
+        self._key_centres = self._centres[..., :num_keys, :].transpose(-1, -2).contiguous()
         self._kept: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def sizes(self, count: int) -> Tensor:
+        """Each box's log w and log h at `count` frequencies: (..., N, 2, sin|cos, F)."""
+        return sinusoid(self._log_sizes, 2 * count).unflatten(-1, (2, count))
 
     def distances(self, rows: slice | Tensor, count: int, dtype: torch.dtype) -> Tensor:
         """E's two distance terms at `count` frequencies: (..., Q, 4F, K)."""
         whole = isinstance(rows, slice) and rows.stop is None
         if whole and (count, dtype) in self._kept:
             return self._kept[count, dtype]
-        offset = self.centres[..., rows, :, None] - self._key_centres.unsqueeze(-3)
-        distance = offset.abs_().div_(self.sizes[..., rows, :, None]).clamp_(min=MIN_DISTANCE)
-        omega = POSITION_SCALE * frequencies(count, distance).repeat(2)
-        phase = (torch.arange(2 * count, device=omega.device) >= count).to(omega) * (math.pi / 2)
-        angle = (distance.log_().unsqueeze(-2) * omega[:, None]).add_(phase[:, None])
-        terms = angle.sin_().flatten(-3, -2).to(dtype)
+        offset = self._centres[..., rows, :, None] - self._key_centres.unsqueeze(-3)
+        distance = offset.abs_().div_(self._sizes[..., rows, :, None]).clamp_(min=MIN_DISTANCE)
+        omega = POSITION_SCALE * frequencies(count, distance)[:, None]
+        distance = distance.log_().unsqueeze(-2)
+        if dtype == torch.bfloat16:  # less its whole turns, an angle can take the faster sine
+            turns = distance * (omega / math.tau)
+            angle = turns.sub_(turns.round()).mul_(math.tau).to(dtype)
+        else:
+            angle = distance * omega
+        terms = torch.cat([angle.sin(), angle.cos_()], dim=-2).flatten(-3, -2)
         if whole and terms.numel() <= MAX_KEPT * 4 * count:
             self._kept[count, dtype] = terms
         return terms
@@ -82,20 +91,15 @@ class GeometricWeights(NamedTuple):
 
     @classmethod
     def factor(cls, layer: nn.Linear, pairs: BoxPairs, dtype: torch.dtype) -> "GeometricWeights":
-        weight = layer.weight.to(pairs.sizes.dtype).unflatten(1, (4, 2, -1))  # H, term, sin|cos, F
-        w_sin, w_cos = weight[:, 2:].unbind(2)
-        own = sinusoid(POSITION_SCALE * pairs.sizes.log(), 2 * weight.shape[-1])
-        from_sin = torch.cat([w_cos, w_sin], dim=-1).flatten(1)
-        from_cos = torch.cat([-w_sin, w_cos], dim=-1).flatten(1)
-        sin, cos = (
-            torch.cat([half, half], dim=-1).flatten(-2).unsqueeze(-2)
-            for half in own.chunk(2, dim=-1)
-        )
-        query = F.pad(sin * from_sin + cos * from_cos, (0, 1))
-        query = query + F.pad(layer.bias[:, None], (from_sin.shape[1], 0))
-        key = F.pad(own.flatten(-2)[..., : pairs.num_keys, :], (0, 1), value=1.0).transpose(-1, -2)
-        distance = weight[:, :2].flatten(1)
-        return cls(distance.to(dtype), query.to(dtype), key.to(dtype), pairs)
+        distance, size = layer.weight.chunk(2, dim=1)
+        w_sin, w_cos = size.unflatten(1, (2, 2, -1)).chunk(2, dim=2)  # H, term, 1, F
+        angles = pairs.sizes(layer.in_features // 8)
+        same, swapped = (F.pad(x.flatten(-3), (0, 1), value=1.0) for x in (angles, angles.flip(-2)))
+        on_same = torch.cat([torch.cat([w_cos, w_cos], 2).flatten(1), layer.bias[:, None]], dim=1)
+        on_swapped = F.pad(torch.cat([-w_sin, w_sin], 2).flatten(1), (0, 1))
+        query = same.unsqueeze(-2) * on_same + swapped.unsqueeze(-2) * on_swapped
+        key = same[..., : pairs.num_keys, :].transpose(-1, -2)
+        return cls(distance.to(dtype).contiguous(), query.to(dtype), key.to(dtype), pairs)
 
     def tile(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         """The weights (..., Q, H, K) of the queries `rows`, and their distance terms."""

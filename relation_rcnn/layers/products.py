@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 LARGE = 2**24  # multiplications
 HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(
-    torch.ops.mkldnn, "_convolution_pointwise_"
+    torch.ops.mkldnn,
+    "_get_mkldnn_serialized_md",  # the newest of the operators in use
 )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..errors import InputError
 from .attention import Attention
 from .geometry import BoxPairs, GeometricWeights, unary_embedding
-from .products import Linear
 from .precision import full_precision
+from .products import Linear
 
 GEOMETRIES = ("relative", "unary", "none")
 

@@ -4,46 +4,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ROIAlign
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.poolers import (
     ROIPooler,
     assign_boxes_to_levels,
     convert_boxes_to_pooler_format,
 )
+from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
-from ..errors import InputError
-from ..layers.products import Linear
-from ..layers.precision import full_precision
-from ..layers.roi_align import pyramid_roi_align
-
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def choose_precision(cfg: CfgNode) -> torch.dtype:
-    """MODEL.PRECISION, where "auto" is the half precision that the hardware has, if any."""
-    name = cfg.MODEL.PRECISION
-    if name in PRECISIONS:
-        return PRECISIONS[name]
-    if name != "auto":
-        raise InputError(f"MODEL.PRECISION is {name!r}; use auto, {', '.join(PRECISIONS)}.")
-    device = torch.device(cfg.MODEL.DEVICE)
-    if device.type == "cuda":
-        return (
-            torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
-        )
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.float32
-
-
-def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
-    if precision == torch.float32:
-        return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype=precision)
+from ...layers.precision import full_precision
+from ...layers.products import Linear
+from ...layers.roi_align import pyramid_roi_align
+from .proposals import CachedAnchorGenerator, FastRPN
 
 
 class FoldedConv2d(Conv2d):
@@ -62,6 +38,10 @@ class FoldedConv2d(Conv2d):
 
 class FastPooler(ROIPooler):
     def forward(self, maps: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        return self.pool(maps, boxes).contiguous()
+
+    def pool(self, maps: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        """The result, in whichever memory format costs least."""
         first = self.level_poolers[0]
         if not (maps[0].is_cpu and isinstance(first, ROIAlign) and any(map(len, boxes))):
             with full_precision(maps[0]):  # the stock pooler rounds boxes to the maps' precision
@@ -91,6 +71,15 @@ class PortableDeformConv(DeformConv):
         return x if self.activation is None else self.activation(x)
 
 
+FAST_FORMS: dict[type, type] = {
+    DeformConv: PortableDeformConv,
+    ROIPooler: FastPooler,
+    RPN: FastRPN,
+    DefaultAnchorGenerator: CachedAnchorGenerator,
+    nn.Linear: Linear,
+}
+
+
 def _in_float32(module: nn.Module, inputs: Any, heatmaps: Tensor) -> Tensor:
     """Detectron2 computes keypoints' coordinates in the heatmaps' precision."""
     return heatmaps.float()
@@ -101,12 +90,8 @@ def accelerate(model: nn.Module) -> nn.Module:
     for name, module in model.named_modules():
         if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
             module.__class__ = FoldedConv2d
-        elif type(module) is DeformConv:
-            module.__class__ = PortableDeformConv
-        elif type(module) is ROIPooler:
-            module.__class__ = FastPooler
-        elif type(module) is nn.Linear:
-            module.__class__ = Linear
+        elif type(module) in FAST_FORMS:
+            module.__class__ = FAST_FORMS[type(module)]
         if name.endswith("keypoint_head.score_lowres"):
             module.register_forward_hook(_in_float32)
         # The keypoint loss cannot take channels-last logits.
