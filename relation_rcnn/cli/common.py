@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import MISSING_DETECTRON2
 from ..data import FORMATS
 from ..errors import InputError, Interrupted
+from .process import tune_process
 
 CONFIG_KEY = re.compile(
     r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
@@ -86,6 +87,7 @@ def guarded(run: Callable[[], int]) -> int:
         "ignore",
         message="torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list",
     )
+    tune_process()
     try:
         return run()
     except InputError as error:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
+from torch import nn
 
 from ..errors import InputError
 
@@ -55,6 +57,12 @@ def launch(
         for number, handler in previous.items():
             signal.signal(number, handler)
     return 0
+
+
+def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
+    """The model under DDP if there are several processes. Detectron2's own assumes a GPU."""
+    on_cpu = {"device_ids": None} if next(model.parameters()).is_cpu else {}
+    return create_ddp_model(model, **options | on_cpu)
 
 
 def _worker(

@@ -5,16 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import LazyConfig, instantiate
 from detectron2.engine import SimpleTrainer, default_setup, default_writers, hooks
-from detectron2.engine.defaults import create_ddp_model
 from detectron2.evaluation import inference_on_dataset, print_csv_format
 from detectron2.utils import comm
 from torch import nn
 
 from .checkpoints import read_checkpoint
+from .launch import data_parallel
 from .runs import earlier_run
 from .weights import load_for_inference, load_for_training
 
@@ -35,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     cfg.optimizer.params.model = model
     optimizer = instantiate(cfg.optimizer)
-    on_cpu = {"device_ids": None} if torch.device(options.device).type == "cpu" else {}
-    parallel = create_ddp_model(model, **options.ddp, **on_cpu)
+    parallel = data_parallel(model, **options.ddp)
     trainer = SimpleTrainer(parallel, instantiate(cfg.dataloader.train), optimizer)
     checkpointer = DetectionCheckpointer(model, options.output_dir, trainer=trainer)
     steps = [hooks.IterationTimer(), hooks.LRScheduler(scheduler=instantiate(cfg.lr_multiplier))]

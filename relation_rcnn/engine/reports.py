@@ -15,7 +15,7 @@ from ..data import read_image
 from ..data.drawing import draw_boxes
 from .evaluator import Evaluator
 from .files import write_image, write_json
-from .views import grid, title_bar
+from .views import grid, thumbnail, title_bar
 
 MOST_CLASSES = 30  # drawn in one picture: those with the most objects
 SCORE, IOU = 0.5, 0.5  # for the confusion matrix and the samples
@@ -146,19 +146,16 @@ def _samples(
 ) -> np.ndarray:
     panels = []
     for record in records[:: max(len(records) // SAMPLES, 1)][:SAMPLES]:
-        image = read_image(record["file_name"])
-        scale = SAMPLE_SIDE / max(image.shape[:2])
-        size = [max(round(side * scale), 1) for side in image.shape[1::-1]]
+        small, scale = thumbnail(read_image(record["file_name"]), SAMPLE_SIDE)
         detections = found.get(record["image_id"], [])
         boxes = np.array([d["bbox"] for d in detections]).reshape(-1, 4) * scale
         boxes[:, 2:] += boxes[:, :2]
         labels = [f"{classes[d['class']]} {d['score']:.0%}" for d in detections]
         panel = np.zeros((SAMPLE_SIDE, SAMPLE_SIDE, 3), np.uint8)
-        small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
         for box in record["annotations"]:
             cv2.rectangle(small, [round(v * scale) for v in box["bbox"]], (255, 255, 255))
         ids = [d["class"] for d in detections]
-        panel[: size[1], : size[0]] = draw_boxes(small, boxes, labels, ids)
+        panel[: small.shape[0], : small.shape[1]] = draw_boxes(small, boxes, labels, ids)
         name = Path(record["file_name"]).name[:22]
         caption = f"{name}: {len(ids)} at score {SCORE}; labels in white"
         panels.append(np.vstack([title_bar(caption, SAMPLE_SIDE, 0.6), panel]))

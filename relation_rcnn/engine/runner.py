@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.data.transforms import ResizeTransform
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Boxes, Instances
 
@@ -46,17 +47,11 @@ class TorchRunner:
             options.MIN_SIZE_TEST / min(height, width), options.MAX_SIZE_TEST / max(height, width)
         )
         scale = zoom * (scale if scale and not self._augmented else 1.0)
-        pixels = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
-        if options.RESIZE == "torchvision":
-            size = [max(int(side * scale), 1) for side in (height, width)]
-            pixels = F.interpolate(pixels.float(), size, mode="bilinear")[0]
-        else:  # Pillow's algorithm, as in Detectron2, but vectorised
-            size = [max(int(side * scale + 0.5), 1) for side in (height, width)]
-            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)[0]
-        if options.FORMAT == "RGB":
-            swapped = cv2.cvtColor(pixels.permute(1, 2, 0).numpy(), cv2.COLOR_BGR2RGB)
-            pixels = torch.from_numpy(swapped).permute(2, 0, 1)
-        return {"image": pixels, "height": height, "width": width}
+        rounding = 0.5 if options.RESIZE == "detectron2" else 0.0
+        size = [max(int(side * scale + rounding), 1) for side in (height, width)]
+        image = self._resize(image, size)
+        image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if options.FORMAT == "RGB" else image
+        return {"image": _as_batch(image)[0], "height": height, "width": width}
 
     def run(self, inputs: list[dict[str, Any]]) -> list[Instances]:
         """Padding changes detections, so only images of one size share a batch."""
@@ -80,6 +75,20 @@ class TorchRunner:
             for name in ("score_threshold", "test_score_thresh"):  # ours, and stock heads'
                 if hasattr(module, name):
                     setattr(module, name, min(getattr(module, name), score))
+
+    def _resize(self, image: np.ndarray, size: list[int]) -> np.ndarray:
+        if self._input.RESIZE == "torchvision":
+            pixels = F.interpolate(_as_batch(image).float(), size, mode="bilinear")
+        elif self.precision == torch.float32:
+            return ResizeTransform(*image.shape[:2], *size).apply_image(image)
+        else:  # faster, and within one grey level of that
+            pixels = F.interpolate(_as_batch(image), size, mode="bilinear", antialias=True)
+        return pixels[0].permute(1, 2, 0).numpy()
+
+
+def _as_batch(image: np.ndarray) -> torch.Tensor:
+    """(H, W, 3) as (1, 3, H, W), with no copy unless the array is read-only or strided."""
+    return torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
 
 
 def _editable(found: Instances) -> Instances:

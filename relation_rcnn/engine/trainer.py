@@ -12,7 +12,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_train_loader
 from detectron2.engine import DefaultTrainer, TrainerBase, hooks
-from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
@@ -26,6 +25,7 @@ from .detector import Detector
 from .evaluator import Evaluator, Results, summary
 from .files import atomic_write
 from .hooks import LRScheduler, ProgressBar, Validation
+from .launch import data_parallel
 from .runs import LAST_CHECKPOINT
 from .solver import build_optimizer
 from .speed import accelerate, choose_precision
@@ -53,9 +53,8 @@ class Trainer(DefaultTrainer):
         self._data_cfg = cfg.clone()
         self._data_cfg.DATASETS.TRAIN = tuple(split.register() for split in train)
         optimizer = build_optimizer(cfg, model)
-        on_cpu = {"device_ids": None} if cfg.MODEL.DEVICE == "cpu" else {}
         self._trainer = MixedPrecisionStep(
-            create_ddp_model(model, broadcast_buffers=False, **on_cpu),
+            data_parallel(model, broadcast_buffers=False),
             self.build_train_loader(self._data_cfg),
             optimizer,
             precision=choose_precision(cfg),

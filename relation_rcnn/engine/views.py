@@ -62,6 +62,13 @@ def title_bar(text: str, width: int, scale: float) -> np.ndarray:
     return cv2.putText(bar, text, (round(8 * scale), round(26 * scale)), *font, cv2.LINE_AA)
 
 
+def thumbnail(image: np.ndarray, side: int) -> tuple[np.ndarray, float]:
+    """The image with its longer side at `side`, and the scale."""
+    scale = side / max(image.shape[:2])
+    size = [max(round(length * scale), 1) for length in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA), scale
+
+
 def grid(panels: list[np.ndarray], count: int | None = None) -> np.ndarray:
     """Pictures of one size, in a near-square grid with room for `count`."""
     count = count or len(panels)
@@ -174,9 +181,7 @@ class Views:
 def _relation_panels(
     image: np.ndarray, related: list[tuple[np.ndarray, list[str]]], count: int | None
 ) -> np.ndarray:
-    scale = PANEL_SIDE / max(image.shape[:2])
-    size = [max(round(side * scale), 1) for side in image.shape[1::-1]]
-    small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+    small, scale = thumbnail(image, PANEL_SIDE)
     panels = [
         draw_boxes(small, boxes * scale, labels, [0] + [1] * (len(boxes) - 1))
         for boxes, labels in related

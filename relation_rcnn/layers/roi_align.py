@@ -36,8 +36,7 @@ def pyramid_roi_align(
     start, span = corners[:, :2], corners[:, 2:] - corners[:, :2]
     step = span.clamp(min=0.0 if aligned else 1.0) / size
     samples = torch.full_like(step, sampling_ratio) if sampling_ratio > 0 else step.ceil()
-    reach = step * (1 - 1 / samples.clamp(min=1))
-    taps = (reach / 2).ceil().long() * 2 + 2  # rounded up to even, for fewer shapes
+    taps = (step * (1 - 1 / samples.clamp(min=1))).ceil().long() + 2
 
     # Boxes whose bins touch blocks of one shape are put side by side, and expanded together.
     shapes, order = (taps[:, 1] * 2**16 + taps[:, 0]).sort()

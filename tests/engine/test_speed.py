@@ -2,13 +2,18 @@
 
 import copy
 
+import cv2
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
 from support import (
+    CONFIGS,
     STOCK,
+    TINY,
     assert_same_detections,
     config,
     example,
@@ -64,14 +69,63 @@ def test_training_gives_the_same_losses_and_state():
     torch.testing.assert_close(plain.state_dict(), fast.state_dict())
 
 
-@pytest.mark.parametrize("settings", [{}, STOCK])
-def test_inference_gives_the_same_detections(settings):
-    cfg = config(settings)
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("fpn", {}),
+        ("fpn", STOCK),
+        ("fpn", {"MODEL.ROI_BOX_HEAD.NUM_CONV": 1, "MODEL.ROI_BOX_HEAD.CONV_DIM": 8}),
+        ("cascade_fpn", {}),
+    ],
+)
+def test_inference_gives_the_same_detections(name, settings):
+    cfg = config(settings, CONFIGS / f"relation_{name}.yaml")
     plain = with_real_statistics(seeded_model(cfg))
     fast = Detector.from_model(cfg, copy.deepcopy(plain), list("abc"))
     with torch.no_grad():
         expected = plain([fast.runner.prepare(photo())])[0]["instances"]
     assert_same_detections(fast(photo())["instances"], expected)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    "name", ["convnext_atto", "convnextv2_atto", "test_convnext", "mobilenetv3_small_050"]
+)
+def test_timm_backbones_give_the_same_maps_at_each_size(name, precision, tolerance):
+    settings = {"MODEL.TIMM.NAME": name, "MODEL.PRECISION": precision}
+    cfg = config(settings, TINY, narrow=False)
+    plain = seeded_model(cfg).requires_grad_(False)
+    for key, value in plain.backbone.named_parameters():
+        if value.dim() == 1:
+            value.uniform_(*((-0.1, 0.1) if key.endswith("bias") else (0.5, 1.0)))
+    fast = Detector.from_model(cfg, copy.deepcopy(plain), list("abc")).runner
+    for sizes in ([(70, 90)], [(130, 64), (33, 100)], [(70, 90)]):
+        batch = [example(size=size) for size in sizes]
+        with fast.context():
+            found = fast.model.backbone(fast.model.preprocess_image(batch).tensor)
+        for key, expected in plain.backbone(plain.preprocess_image(batch).tensor).items():
+            assert (found[key] - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("size", [(90, 61), (500, 375), (416, 416), (3001, 1999), (1400, 30)])
+@pytest.mark.parametrize("precision, most", [("float32", 0), ("bfloat16", 1)])
+def test_images_are_resized_as_detectron2_does(size, precision, most):
+    detector = Detector(opts=["MODEL.PRECISION", precision])
+    image = cv2.resize(photo(), size)
+    expected = ResizeShortestEdge([416, 416], 704).get_transform(image).apply_image(image)
+    image.flags.writeable = False
+    found = detector.runner.prepare(image)["image"].permute(1, 2, 0).numpy()
+    difference = np.abs(found[:, :, ::-1].astype(int) - expected)
+    assert difference.max() <= most and difference.mean() < 0.01
+
+
+def test_detections_can_be_changed_in_place(detector):
+    found = detector(photo())["instances"]
+    widths, scores = found.pred_boxes.tensor[:, 2].clone(), found.scores.clone()
+    found.pred_boxes.scale(2, 2)
+    found.scores /= 2
+    torch.testing.assert_close(found.pred_boxes.tensor[:, 2], 2 * widths)
+    torch.testing.assert_close(found.scores, scores / 2)
 
 
 def test_bfloat16_finds_what_float32_does(detector):

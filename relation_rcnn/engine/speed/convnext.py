@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .convolution import FusedConv, is_plain_convolution
+from .kernels import FusedConv, is_plain_convolution
 
 NARROW = 64  # channels; PyTorch's CPU layer norm spends most of its time between shorter rows
 
@@ -48,7 +48,7 @@ class FusedConvNeXtBlock(nn.Module):
 
 
 class ChannelNorm(nn.Module):
-    """timm's `LayerNorm2d`, in the precision of its input."""
+    """timm's `LayerNorm2d`, in the model's precision."""
 
     def __init__(self, norm: nn.LayerNorm, precision: torch.dtype) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class ChannelNorm(nn.Module):
         return type(norm).__name__ == "LayerNorm2d" and norm.elementwise_affine
 
     def forward(self, x: Tensor) -> Tensor:
-        return channel_norm(x, self.eps, self.weight, self.bias)
+        return channel_norm(x.to(self.weight.dtype), self.eps, self.weight, self.bias)
 
 
 def channel_norm(
@@ -69,7 +69,7 @@ def channel_norm(
     """Layer norm over the channels of (B, C, H, W)."""
     channels = x.shape[1]
     rows = x.permute(0, 2, 3, 1).contiguous()
-    if channels >= NARROW or not x.is_cpu:
+    if channels >= NARROW or not x.is_cpu or x.dtype == torch.float32:
         return F.layer_norm(rows, [channels], weight, bias, eps).permute(0, 3, 1, 2)
     rows = rows @ (torch.eye(channels) - 1 / channels).to(x.dtype)  # subtracts the mean
     variance = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).float().square_() / channels

@@ -6,16 +6,22 @@ from typing import Any
 import torch
 from detectron2.modeling import FPN, GeneralizedRCNN
 from detectron2.modeling.backbone.resnet import BottleneckBlock
-from detectron2.modeling.roi_heads import FastRCNNConvFCHead
+from detectron2.modeling.roi_heads import FastRCNNConvFCHead, StandardROIHeads
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
 from ...layers import RelationModule
-from ...layers.products import Linear
-from ...modeling import RelationBoxHead
+from ...modeling import RelationBoxHead, RelationCascadeROIHeads, RelationROIHeads
 from .convnext import ChannelNorm, FusedConvNeXtBlock
-from .convolution import FusedConv, is_plain_convolution
+from .kernels import FusedConv, PackedLinear, is_plain_convolution
 from .layers import FastPooler
+
+# A subclass may use the pooled features, or the layers' weights, in ways of its own.
+KNOWN_HEADS = (
+    *(StandardROIHeads, CascadeROIHeads, FastRCNNConvFCHead),
+    *(RelationROIHeads, RelationCascadeROIHeads, RelationBoxHead),
+)
 
 
 class ChannelsLastRCNN(GeneralizedRCNN):
@@ -95,17 +101,26 @@ def _fuse_bottleneck(block: BottleneckBlock) -> None:
 
 def _fuse_box_head(roi_heads: Any, precision: torch.dtype) -> None:
     heads = roi_heads.box_head
-    for name, module in heads.named_modules():
-        if isinstance(module, RelationModule):
-            if not (module.value.weight.any() or module.value.bias.any()):
-                module.__class__ = IdleRelationModule
-        elif isinstance(module, Linear) and not name.endswith("geometry"):
-            module.to(precision)
-
     heads = list(heads) if isinstance(heads, nn.ModuleList) else [heads]  # a cascade's, or one
-    known = all(type(head) in (FastRCNNConvFCHead, RelationBoxHead) for head in heads)
-    pooler = getattr(roi_heads, "box_pooler", None)
-    if known and type(pooler) is FastPooler and not any(head.conv_norm_relus for head in heads):
+    if not all(type(part) in KNOWN_HEADS for part in (roi_heads, *heads)):
+        return
+    pooler = roi_heads.box_pooler
+    if type(pooler) is FastPooler and not any(head.conv_norm_relus for head in heads):
         pooler.__class__ = ChannelsLastPooler
         for weight in (head.fcs[0].weight for head in heads):
             weight.data = weight.unflatten(1, (-1, *pooler.output_size)).movedim(1, -1).flatten(1)
+
+    for head in heads:
+        head.fcs = [PackedLinear(fc, precision) for fc in head.fcs]
+        for number, fc in enumerate(head.fcs, 1):
+            setattr(head, f"fc{number}", fc)
+    for module in roi_heads.box_head.modules():
+        if isinstance(module, RelationModule):
+            _fuse_relation(module, precision)
+
+
+def _fuse_relation(module: RelationModule, precision: torch.dtype) -> None:
+    if not (module.value.weight.any() or module.value.bias.any()):
+        module.__class__ = IdleRelationModule
+    for name in ("query", "key", "value"):
+        setattr(module, name, PackedLinear(getattr(module, name), precision))

@@ -1,4 +1,4 @@
-"""A convolution for inference, with whatever can be computed in the same pass."""
+"""Convolutions and linear layers for inference, with their weights cast and laid out once."""
 
 from typing import Any
 
@@ -52,6 +52,24 @@ class FusedConv(nn.Module):
             layout = operators._get_mkldnn_serialized_md(packed).numpy().tobytes()
             self._by_size[x.shape] = self._by_layout.setdefault(layout, packed)
         return self._by_size[x.shape]
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, precision: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = linear.weight.shape
+        self.weight, self.bias = (p.detach().to(precision) for p in (linear.weight, linear.bias))
+        self.onednn = self.weight.is_cpu and _onednn_runs(precision)
+        if self.onednn:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.bias.dtype)
+        if not self.onednn:
+            return F.linear(x, self.weight, self.bias)
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self.out_features)
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
 def is_plain_convolution(module: nn.Module) -> bool:

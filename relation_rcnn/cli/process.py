@@ -1,0 +1,18 @@
+"""Settings for a process that the command owns. A library may not change these."""
+
+import atexit
+import ctypes
+import gc
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def tune_process() -> None:
+    # Importing PyTorch makes a million lasting objects, which the collector need not keep visiting.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    if platform.libc_ver()[0] == "glibc":  # it would return each step's memory, and fault it back
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
