@@ -121,9 +121,10 @@ def print_tables(studies: dict[str, Runs]) -> None:
     for title in titles:
         mean = np.mean([np.mean(g) for name in DATASETS if (g := gain(studies[name], title))])
         row(title, *(cell(studies[name].get(title), "AP") for name in DATASETS), f"{mean:+.2f}")
-    header("F1 at score 0.5", *DATASETS)
-    for title in titles:
-        row(title, *(cell(studies[name].get(title), "F1") for name in DATASETS))
+    for heading, metric in ("AP50", "AP50"), ("F1 at score 0.5", "F1"):
+        header(heading, *DATASETS)
+        for title in titles:
+            row(title, *(cell(studies[name].get(title), metric) for name in DATASETS))
     header("Crowds", "AP", "AP50", "Recall at IoU 0.5")
     for title, runs in studies["crowds"].items():
         row(title, *(cell(runs, metric) for metric in ("AP", "AP50", "recall")))
