@@ -118,6 +118,11 @@ def losses_of(module, *args):
         return module.train()(*args)
 
 
+def assert_near(found, expected, tolerance):
+    """By relative norm, which no small tensor passes by being small."""
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
 def assert_same_detections(a, b, tolerance=1e-3):
     assert len(a) == len(b) > 0
     close = torch.cdist(a.pred_boxes.tensor, b.pred_boxes.tensor, p=float("inf")) < 100 * tolerance

@@ -7,6 +7,7 @@ import torch
 from support import (
     CONFIGS,
     SMALL_INPUT,
+    assert_near,
     assert_same_detections,
     config,
     example,
@@ -24,17 +25,18 @@ from relation_rcnn.layers import RelationModule
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-def test_the_module_and_its_gradient_equal_the_cpus():
+def test_the_module_and_its_gradients_equal_the_cpus():
     torch.manual_seed(0)
-    module, features, boxes = RelationModule(256), torch.randn(301, 256), random_boxes(301)
+    module, features, boxes = RelationModule(256), torch.randn(2601, 256), random_boxes(2601)
     torch.nn.init.normal_(module.value.weight, std=0.05)
     torch.nn.init.ones_(module.geometry.bias)
     results = []
-    for device in ("cpu", "cuda"):
-        output = module.to(device)(features.to(device), boxes.to(device))
-        (gradient,) = torch.autograd.grad(output.square().mean(), module.geometry.weight)
-        results.append((output.cpu(), gradient.cpu()))
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
+    for device in ("cpu", "cuda"):  # so many objects take several tiles on either
+        gathered = module.to(device)(features.to(device), boxes.to(device)) - features.to(device)
+        weights = [layer.weight for layer in module.children()]
+        results.append([gathered, *torch.autograd.grad(gathered.square().sum(), weights)])
+    for expected, found in zip(*results):
+        assert_near(found.cpu(), expected, 0.01)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])

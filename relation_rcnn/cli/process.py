@@ -3,16 +3,21 @@
 import atexit
 import ctypes
 import gc
+import os
 import platform
+from functools import cache
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
+@cache
 def tune_process() -> None:
     # Importing PyTorch makes a million lasting objects, which the collector need not keep visiting.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    if platform.libc_ver()[0] == "glibc":  # it would return each step's memory, and fault it back
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    # glibc would hand back each step's memory, and fault it in again page by page.
+    if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)

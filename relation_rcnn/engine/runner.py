@@ -92,10 +92,8 @@ def _as_batch(image: np.ndarray) -> torch.Tensor:
 
 
 def _editable(found: Instances) -> Instances:
-    """Tensors made in inference mode refuse to be changed. These share their memory, and do not."""
+    """Tensors made in inference mode refuse to be changed; copies of them do not."""
     for name, value in found.get_fields().items():
-        if isinstance(value, Boxes):
-            found.set(name, Boxes(torch.from_dlpack(value.tensor)))
-        elif isinstance(value, torch.Tensor):
-            found.set(name, torch.from_dlpack(value))
+        if isinstance(value, Boxes | torch.Tensor):
+            found.set(name, value.clone())
     return found

@@ -1,7 +1,7 @@
 """The relation module's attention, a tile of queries at a time, forward and backward.
 
 The weights are softmax(q . k) * max(g, 1e-6), normalised after the sum over values. That is the
-paper's formula with no logarithm of g. Autocast must be off, and the inputs of one type.
+paper's formula with no logarithm of g. Autocast must be off.
 
 Shapes: N queries, Q of them in a tile; K keys; H relations; `...` is any batch shape.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .geometry import BoxPairs, GeometricWeights
+from .geometry import GeometricWeights
 from .precision import at_least_float32, full_precision
 from .products import Multiplier
 
@@ -28,22 +28,38 @@ class Attention:
     """
     Args:
         query: (..., H, N, d_k), already divided by sqrt(d_k).
-        key: (..., H, K, d_k).
-        bias: (..., H or 1, N, K), added to the logits. It gets no gradient.
+        key: (..., H, K, d_k), of the same type, as the values must be.
+        hidden: (..., N, K), True for the pairs that do not relate.
     """
 
     def __init__(
-        self, query: Tensor, key: Tensor, geometry: GeometricWeights | None, bias: Tensor | None
+        self, query: Tensor, key: Tensor, geometry: GeometricWeights | None, hidden: Tensor | None
     ) -> None:
-        self.query, self.key, self.geometry, self.bias = query, key, geometry, bias
+        self.query, self.key, self.geometry, self.hidden = query, key, geometry, hidden
         self._times_keys = Multiplier(key.transpose(-1, -2))
 
     def gather(self, value: Tensor) -> Tensor:
         """Each query's weighted mean (..., H, N, d_v) of the values (..., H, K, d_v)."""
         if torch.jit.is_tracing():  # a traced loop would fix N
             return self.weights(slice(None)) @ value
-        geometry = self.geometry or (None,) * len(GeometricWeights._fields)
-        return _Tiled.apply(self.query, self.key, value, self.bias, *geometry)
+        if not torch.is_grad_enabled():
+            return self.in_tiles(value)[0]
+        # The gradient is a difference of values, which half precision loses beside their mean.
+        mean = value.detach().mean(dim=-2, keepdim=True).nan_to_num()
+        learned = (self.geometry.distance, self.geometry.query) if self.geometry else (None, None)
+        return mean + _Recomputed.apply(self, value - mean, self.query, self.key, *learned)
+
+    def in_tiles(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """As `gather` but with no gradient, and each query's sum of unnormalised weights."""
+        times_values = Multiplier(value.contiguous())
+        output = value.new_empty(*self.query.shape[:-1], value.shape[-1])
+        total = value.new_empty(*self.query.shape[:-1], 1)
+        for rows in self.tiles():
+            weights = self.unnormalised(rows)
+            output[..., rows, :] = times_values(weights)
+            total[..., rows, :] = weights.sum(dim=-1, keepdim=True)
+        total.clamp_(min=MIN_WEIGHT)  # it is less only where there are no keys
+        return output.div_(total), total
 
     def weights(self, rows: slice | Tensor) -> Tensor:
         """(..., H, Q, K), summing to 1 over the keys."""
@@ -54,12 +70,13 @@ class Attention:
         weights = self.appearance(rows)
         if self.geometry is None:
             return weights
-        return weights.mul_(self.geometry.tile(rows)[0].clamp_(min=MIN_WEIGHT).transpose(-2, -3))
+        g = _clamped(self.geometry.tile(rows)[0], weights.dtype)
+        return weights * g if torch.is_grad_enabled() else weights.mul_(g)
 
     def appearance(self, rows: slice | Tensor) -> Tensor:
         logits = self._times_keys(self.query[..., rows, :])
-        if self.bias is not None:
-            logits += self.bias[..., rows, :]
+        if self.hidden is not None:
+            logits.masked_fill_(self.hidden[..., None, rows, :], -1e4)
         if logits.is_contiguous():
             return logits.softmax(dim=-1)
         return logits.transpose(-2, -3).softmax(dim=-1).transpose(-2, -3)  # saves a copy
@@ -72,71 +89,67 @@ class Attention:
         return [slice(start, start + rows) for start in range(0, count, rows)]
 
 
-class _Tiled(torch.autograd.Function):
+def _clamped(g: Tensor, dtype: torch.dtype) -> Tensor:
+    """max(g, 1e-6), in place, from (..., Q, H, K) to (..., H, Q, K)."""
+    return g.clamp_(min=MIN_WEIGHT).to(dtype).transpose(-2, -3)
+
+
+class _Recomputed(torch.autograd.Function):
     """Keeps nothing for each pair: the backward pass makes each tile's weights again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *geometry: Any
-    ) -> Tensor:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        attention, times_values = _assemble(query, key, bias, *geometry), Multiplier(value)
-        output = query.new_empty(*query.shape[:-1], value.shape[-1])
-        total = query.new_empty(*query.shape[:-1], 1)
-        for rows in attention.tiles():
-            weights = attention.unnormalised(rows)
-            output[..., rows, :] = times_values(weights)
-            total[..., rows, :] = weights.sum(dim=-1, keepdim=True)
-        output /= total.clamp_(min=MIN_WEIGHT)  # it is less only where there are no keys
-        *factors, ctx.pairs = geometry
-        ctx.save_for_backward(value, output, total, query, key, bias, *factors)
+    def forward(ctx: Any, attention: Attention, value: Tensor, *learned: Tensor | None) -> Tensor:
+        """`learned`: the tensors in `attention` that get gradients, as `backward` orders them."""
+        output, total = attention.in_tiles(value)
+        ctx.attention = attention
+        ctx.save_for_backward(value, output, total)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        value, output, total, *saved = ctx.saved_tensors
-        attention = _assemble(*saved, ctx.pairs)
+        value, output, total = ctx.saved_tensors
         with full_precision(gradient):
-            return _gradients(attention, value, output, (gradient / total).contiguous())
-
-
-def _assemble(query: Tensor, key: Tensor, bias: Tensor | None, *geometry: Any) -> Attention:
-    weights = GeometricWeights(*geometry) if isinstance(geometry[-1], BoxPairs) else None
-    return Attention(query, key, weights, bias)
+            return None, *_gradients(ctx.attention, value.contiguous(), output, gradient / total)
 
 
 def _gradients(
     attention: Attention, value: Tensor, output: Tensor, gradient: Tensor
 ) -> tuple[Tensor | None, ...]:
-    """For `_Tiled.forward`'s arguments, from the gradient of its sums before they are divided."""
+    """Those of the value, the query, the key, and the geometry's distance and query factors.
+
+    `gradient` is that of the weighted sums, before they are divided.
+    """
     query, key, geometry = attention.query, attention.key, attention.geometry
+    gradient = gradient.contiguous()
     times_keys, times_values = Multiplier(key), Multiplier(value.transpose(-1, -2))
     d_query = torch.empty_like(query)
     d_key, d_value = (at_least_float32(torch.zeros_like(x)) for x in (key, value))
-    d_distance = d_factor = None
+    d_distance = d_query_factor = None
     if geometry is not None:
-        d_distance = at_least_float32(torch.zeros_like(geometry.distance))
-        d_factor = torch.empty_like(geometry.query)
+        d_distance, d_query_factor = map(torch.zeros_like, (geometry.distance, geometry.query))
     through_total = (gradient * output).sum(dim=-1, keepdim=True)
 
     for rows in attention.tiles():
         weights = attention.appearance(rows)
         d_logits = times_values(gradient[..., rows, :])
         d_logits.sub_(through_total[..., rows, :]).mul_(weights)
-        if geometry is not None and d_distance is not None and d_factor is not None:
+        if geometry is not None and d_distance is not None and d_query_factor is not None:
             g, terms = geometry.tile(rows)
             # d_logits is still the gradient of the clamped g. This is ReLU's backward kernel.
             d_g = torch.ops.aten.threshold_backward.grad_input(
-                d_logits.transpose(-2, -3), g, MIN_WEIGHT, grad_input=torch.empty_like(g)
+                d_logits.transpose(-2, -3).to(g.dtype),
+                g,
+                MIN_WEIGHT,
+                grad_input=torch.empty_like(g),
             )
             d_distance += (d_g @ terms.transpose(-1, -2)).flatten(0, -3).sum(dim=0)
             d_rows = d_g.flatten(-3, -2) @ geometry.key.transpose(-1, -2)
-            d_factor[..., rows, :, :] = d_rows.unflatten(-2, g.shape[-3:-1])
-            g = g.clamp_(min=MIN_WEIGHT).transpose(-2, -3)
+            d_query_factor[..., rows, :, :] = d_rows.unflatten(-2, g.shape[-3:-1])
+            g = _clamped(g, weights.dtype)
             weights *= g
             d_logits *= g
         d_query[..., rows, :] = times_keys(d_logits)
         d_key += d_logits.transpose(-1, -2) @ query[..., rows, :]
         d_value += weights.transpose(-1, -2) @ gradient[..., rows, :]
-    return d_query, d_key, d_value, None, d_distance, d_factor, None, None
+    return d_value, d_query, d_key, d_distance, d_query_factor

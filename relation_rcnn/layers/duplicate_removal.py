@@ -107,7 +107,7 @@ class DuplicateRemoval(nn.Module):
             x = self.relation(x, overlaps.neighbours, overlaps.is_neighbour, cues.pairs)
         else:
             apart = (classes[..., None] != classes[:, None]) | (scores[:, None] == 0)
-            x = self.relation(x, boxes, bias=-1e4 * apart[:, None].to(x.dtype))
+            x = self.relation(x, boxes, hidden=apart)
         logits = self.classifier(x.relu())
         if self.decay_scale is not None:
             logits = logits - 10 * self.decay_scale * overlaps.decay[..., None]

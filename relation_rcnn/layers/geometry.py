@@ -42,7 +42,8 @@ def unary_embedding(boxes: Tensor, dim: int) -> Tensor:
 class BoxPairs:
     """Boxes (..., N, 4), each paired with the first `num_keys` of them (default: all).
 
-    Relation modules that are given the same instance share the work on a small set.
+    Relation modules that are given the same instance share the distance terms, if there are
+    at most MAX_KEPT pairs.
     """
 
     def __init__(self, boxes: Tensor, num_keys: int | None = None) -> None:
@@ -58,7 +59,7 @@ class BoxPairs:
 
     def distances(self, rows: slice | Tensor, count: int, dtype: torch.dtype) -> Tensor:
         """E's two distance terms at `count` frequencies: (..., Q, 4F, K)."""
-        whole = isinstance(rows, slice) and rows.stop is None
+        whole = isinstance(rows, slice) and rows.start is None and rows.stop is None
         if whole and (count, dtype) in self._kept:
             return self._kept[count, dtype]
         offset = self._centres[..., rows, :, None] - self._key_centres.unsqueeze(-3)
@@ -70,7 +71,7 @@ class BoxPairs:
             angle = turns.sub_(turns.round()).mul_(math.tau).to(dtype)
         else:
             angle = distance * omega
-        terms = torch.cat([angle.sin(), angle.cos_()], dim=-2).flatten(-3, -2)
+        terms = torch.cat([angle.sin(), angle.cos_()], dim=-2).flatten(-3, -2).to(dtype)
         if whole and terms.numel() <= MAX_KEPT * 4 * count:
             self._kept[count, dtype] = terms
         return terms

@@ -3,24 +3,22 @@
 PyTorch gives convolutions to oneDNN and plain products to MKL, which is half as fast on AMD chips.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import onednn
+
 LARGE = 2**24  # multiplications
-HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(
-    torch.ops.mkldnn,
-    "_get_mkldnn_serialized_md",  # the newest of the operators in use
-)
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not _suits_onednn(x, self.out_features):
             return F.linear(x, self.weight, self.bias)
-        image = x.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
-        out = F.conv2d(image, self.weight[:, :, None, None], self.bias)
-        return out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+        return on_rows(lambda image: F.conv2d(image, self.weight[:, :, None, None], self.bias), x)
 
 
 class Multiplier:
@@ -31,29 +29,30 @@ class Multiplier:
 
     def __init__(self, matrices: Tensor) -> None:
         self.matrices = matrices
-        self._packed: Tensor | None = None
+        self._grouped: onednn.Convolution | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         plain = x.dim() != 3 or torch.is_grad_enabled() or torch.compiler.is_compiling()
         if plain or not _suits_onednn(x, self.matrices.shape[-1]):
             return x @ self.matrices
-        heads, rows, _ = x.shape
-        image = x.transpose(0, 1).reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
-        geometry = [0, 0], [1, 1], [1, 1], heads
-        operators = torch.ops.mkldnn
-        if self._packed is None:
+        if self._grouped is None:
             weight = self.matrices.transpose(1, 2).flatten(0, 1)[:, :, None, None]
-            self._packed = operators._reorder_convolution_weight(weight, *geometry, image.shape)
-        out = operators._convolution_pointwise(image, self._packed, None, *geometry, "none", [], "")
-        return out.permute(0, 2, 3, 1).reshape(rows, heads, -1).transpose(0, 1)
+            self._grouped = onednn.Convolution(weight, None, groups=len(x))
+        rows = on_rows(self._grouped, x.transpose(0, 1).flatten(1))
+        return rows.unflatten(1, (len(x), -1)).transpose(0, 1)
+
+
+def on_rows(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a 1x1 convolution to (..., C), as to the pixels of one channels-last image."""
+    out = convolution(x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2))
+    return out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], out.shape[1])
 
 
 def _suits_onednn(x: Tensor, width: int) -> bool:
     return (
-        HAS_ONEDNN
-        and x.is_cpu
+        not torch.jit.is_tracing()
         and x.dtype == torch.float32
-        and not torch.jit.is_tracing()
-        and not torch.is_autocast_enabled("cpu")
         and x.numel() * width > LARGE
+        and not torch.is_autocast_enabled("cpu")
+        and onednn.runs(x)
     )

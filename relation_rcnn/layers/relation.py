@@ -64,18 +64,18 @@ class RelationModule(nn.Module):
         nn.init.zeros_(self.value.weight)
 
     def forward(
-        self, features: Tensor, boxes: Tensor | BoxPairs, bias: Tensor | None = None
+        self, features: Tensor, boxes: Tensor | BoxPairs, hidden: Tensor | None = None
     ) -> Tensor:
         """
         Args:
             features: (..., N, dim).
             boxes: (..., N, 4) as x1, y1, x2, y2. With `BoxPairs(boxes, K)`, objects after the
                 first K ask but are never attended to.
-            bias: (..., H or 1, N, K), added to the attention logits.
+            hidden: (..., N, K), True for the pairs that do not relate.
 
-        No gradient flows into `boxes` or `bias`.
+        No gradient flows into `boxes`.
         """
-        attention, value = self._project(features, boxes, bias)
+        attention, value = self._project(features, boxes, hidden)
         with full_precision(features):
             gathered = attention.gather(value)
         return features + gathered.transpose(-2, -3).flatten(-2).to(features.dtype)
@@ -87,7 +87,7 @@ class RelationModule(nn.Module):
             return attention.weights(rows)
 
     def _project(
-        self, features: Tensor, boxes: Tensor | BoxPairs, bias: Tensor | None
+        self, features: Tensor, boxes: Tensor | BoxPairs, hidden: Tensor | None
     ) -> tuple[Attention, Tensor]:
         pairs = boxes if isinstance(boxes, BoxPairs) else BoxPairs(boxes)
         if self.normalize:
@@ -105,8 +105,12 @@ class RelationModule(nn.Module):
             query, key = (F.layer_norm(x, [key_dim]) for x in (query, key))
         # float16 cannot hold the smallest weights.
         dtype = torch.float32 if value.dtype == torch.float16 else value.dtype
-        query, key, value = (x.to(dtype).transpose(-2, -3) for x in (query, key, value))
+        query, key, value = (
+            x.to(dtype).transpose(-2, -3).contiguous() for x in (query, key, value)
+        )
         geometry = None
         if self.geometry is not None:
-            geometry = GeometricWeights.factor(self.geometry, pairs, dtype)
-        return Attention(query * key_dim**-0.5, key, geometry, bias), value
+            # Near its clamp, the gradient of the geometry needs more digits than bfloat16 has.
+            exact = torch.promote_types(dtype, torch.float32) if torch.is_grad_enabled() else dtype
+            geometry = GeometricWeights.factor(self.geometry, pairs, exact)
+        return Attention(query * key_dim**-0.5, key, geometry, hidden), value

@@ -1,6 +1,7 @@
 """Every fast path equals the plain one."""
 
 import copy
+import pickle
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from support import (
     CONFIGS,
     STOCK,
     TINY,
+    assert_near,
     assert_same_detections,
     config,
     example,
@@ -24,8 +26,20 @@ from support import (
 )
 
 from relation_rcnn import Detector
-from relation_rcnn.engine.speed import accelerate
+from relation_rcnn.engine.speed import accelerate, proposals
+from relation_rcnn.engine.speed.convnext import FusedConvNeXtBlock
+from relation_rcnn.engine.speed.fusion import FusedBottleneck
+from relation_rcnn.layers import onednn
 from relation_rcnn.layers.products import Linear
+
+C4 = {
+    "MODEL.BACKBONE.NAME": "build_resnet_backbone",
+    "MODEL.RESNETS.OUT_FEATURES": ["res4"],
+    "MODEL.RPN.IN_FEATURES": ["res4"],
+    "MODEL.ANCHOR_GENERATOR.SIZES": [[32, 64]],
+    "MODEL.ROI_HEADS.NAME": "Res5ROIHeads",
+    "MODEL.ROI_HEADS.IN_FEATURES": ["res4"],
+}
 
 
 @pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2"])
@@ -40,6 +54,18 @@ def test_pooler(kind, sampling_ratio):
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(output.square().sum(), maps) for output in outputs)
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_pooler_in_bfloat16():
+    stock, boxes = ROIPooler(7, [1 / 4], 0, "ROIAlignV2"), [Boxes(random_boxes(60))]
+    maps = torch.randn(1, 8, 25, 25, generator=torch.Generator().manual_seed(0))
+    found = accelerate(copy.deepcopy(stock))([maps.bfloat16()], boxes)
+    assert_near(found, stock([maps], boxes), 0.01)
+
+
+@pytest.fixture(params=["oneDNN", "plain kernels, as on a GPU"])
+def kernels(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", request.param == "oneDNN")
 
 
 def test_linear():
@@ -58,14 +84,20 @@ def with_real_statistics(model):
     return model
 
 
-def test_training_gives_the_same_losses_and_state():
+def test_training_gives_the_same_losses_gradients_and_state():
     plain = with_real_statistics(seeded_model(config()))
     fast = accelerate(copy.deepcopy(plain))
     results = []
     for model in (plain, fast):
         torch.manual_seed(0)
         results.append(losses_of(model, [example(), example(seed=1)]))
+        sum(results[-1].values()).backward()
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    gradients = (
+        torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        for model in (fast, plain)
+    )
+    assert_near(*gradients, 0.01)
     torch.testing.assert_close(plain.state_dict(), fast.state_dict())
 
 
@@ -75,10 +107,11 @@ def test_training_gives_the_same_losses_and_state():
         ("fpn", {}),
         ("fpn", STOCK),
         ("fpn", {"MODEL.ROI_BOX_HEAD.NUM_CONV": 1, "MODEL.ROI_BOX_HEAD.CONV_DIM": 8}),
+        ("fpn", STOCK | C4),
         ("cascade_fpn", {}),
     ],
 )
-def test_inference_gives_the_same_detections(name, settings):
+def test_inference_gives_the_same_detections(name, settings, kernels):
     cfg = config(settings, CONFIGS / f"relation_{name}.yaml")
     plain = with_real_statistics(seeded_model(cfg))
     fast = Detector.from_model(cfg, copy.deepcopy(plain), list("abc"))
@@ -91,7 +124,7 @@ def test_inference_gives_the_same_detections(name, settings):
 @pytest.mark.parametrize(
     "name", ["convnext_atto", "convnextv2_atto", "test_convnext", "mobilenetv3_small_050"]
 )
-def test_timm_backbones_give_the_same_maps_at_each_size(name, precision, tolerance):
+def test_timm_backbones_give_the_same_maps_at_each_size(name, precision, tolerance, kernels):
     settings = {"MODEL.TIMM.NAME": name, "MODEL.PRECISION": precision}
     cfg = config(settings, TINY, narrow=False)
     plain = seeded_model(cfg).requires_grad_(False)
@@ -104,7 +137,7 @@ def test_timm_backbones_give_the_same_maps_at_each_size(name, precision, toleran
         with fast.context():
             found = fast.model.backbone(fast.model.preprocess_image(batch).tensor)
         for key, expected in plain.backbone(plain.preprocess_image(batch).tensor).items():
-            assert (found[key] - expected).norm() < tolerance * expected.norm()
+            assert_near(found[key], expected, tolerance)
 
 
 @pytest.mark.parametrize("size", [(90, 61), (500, 375), (416, 416), (3001, 1999), (1400, 30)])
@@ -126,6 +159,46 @@ def test_detections_can_be_changed_in_place(detector):
     found.scores /= 2
     torch.testing.assert_close(found.pred_boxes.tensor[:, 2], 2 * widths)
     torch.testing.assert_close(found.scores, scores / 2)
+
+
+def test_the_blocks_of_both_packaged_backbones_are_fused(detector):
+    resnet = Detector.from_model(config(), seeded_model(config()), list("abc"))
+    for model, block, count in (detector, FusedConvNeXtBlock, 12), (resnet, FusedBottleneck, 16):
+        assert sum(isinstance(m, block) for m in model.runner.model.modules()) == count
+
+
+def test_a_used_detector_can_be_copied_and_pickled(detector):
+    expected = detector(photo())["instances"]
+    for twin in (copy.deepcopy(detector), pickle.loads(pickle.dumps(detector))):
+        assert_same_detections(twin(photo())["instances"], expected)
+
+
+def test_many_image_sizes_leave_the_detections_as_they_were(monkeypatch):
+    monkeypatch.setattr(onednn, "KEPT_SIZES", 2)
+    monkeypatch.setattr(proposals, "KEPT_SIZES", 2)
+    cfg = config()
+    detector = Detector.from_model(cfg, seeded_model(cfg), list("abc"))
+    images = [cv2.resize(photo(), (width, 96)) for width in (96, 128, 160, 192)]
+    first = detector(images)
+    for found, expected in zip(detector(images[::-1]), first[::-1]):
+        assert_same_detections(found["instances"], expected["instances"])
+
+
+def test_rotated_boxes_stay_rotated():
+    pytest.importorskip("detectron2._C")
+    rotated = {
+        "MODEL.PROPOSAL_GENERATOR.NAME": "RRPN",
+        "MODEL.ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator",
+        "MODEL.RPN.BBOX_REG_WEIGHTS": (1, 1, 1, 1, 1),
+        "MODEL.ROI_HEADS.NAME": "RROIHeads",
+        "MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated",
+        "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (10, 10, 5, 5, 1),
+    }
+    cfg = config(STOCK | rotated)
+    plain = seeded_model(cfg).requires_grad_(False)
+    fast = Detector.from_model(cfg, copy.deepcopy(plain), list("abc"))
+    expected = plain([fast.runner.prepare(photo())])[0]["instances"]
+    assert_same_detections(fast(photo())["instances"], expected)
 
 
 def test_bfloat16_finds_what_float32_does(detector):

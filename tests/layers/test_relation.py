@@ -4,12 +4,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, random_boxes
+from support import ROOT, assert_near, random_boxes
 
 from benchmarks import authors
 from relation_rcnn import InputError
 from relation_rcnn.layers import RelationModule
-from relation_rcnn.layers.geometry import BoxPairs
+from relation_rcnn.layers.geometry import BoxPairs, init_local
 
 
 def trained(dim=32, heads=4, seed=0, **options):
@@ -43,38 +43,42 @@ def test_tiled_form_equals_the_plain_formula_with_its_gradients(count, heads):
     torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-6)
 
 
-@pytest.mark.parametrize("precision, tolerance", [(None, 1e-3), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("precision, tolerance", [(None, 5e-3), (torch.bfloat16, 0.05)])
 def test_full_size_products_equal_the_plain_formula_with_its_gradients(precision, tolerance):
     torch.manual_seed(0)
     module, boxes = RelationModule(1024), random_boxes(333)
     module.value.weight.data.normal_(std=0.03)
-    module.geometry.bias.data.fill_(0.5)  # near the clamp, rounding decides the gradient
-    features, direction = torch.randn(333, 1024, requires_grad=True), torch.randn(333, 1024)
+    init_local(module.geometry)  # as in a trained head, many pairs are near the clamp or under it
+    features = (torch.randn(333, 1024) + 2 * torch.randn(1024)).requires_grad_()
+    direction = torch.randn(333, 1024)
     with torch.autocast("cpu", enabled=precision is not None):
         fast = module(features, boxes)
+        with torch.no_grad():
+            inferred = module(features, boxes)
     plain = authors.relation(module, features, authors.pair_embedding(boxes))
-    inputs = [features, *(layer.weight for layer in module.children())]
+    inputs = [features, module.geometry.bias, *(layer.weight for layer in module.children())]
     results = [(y - features, *torch.autograd.grad(y, inputs, direction)) for y in (fast, plain)]
-    for found, expected in zip(*results):
-        assert (found - expected).norm() < tolerance * expected.norm()
+    for found, expected in [*zip(*results), (inferred - features, plain - features)]:
+        assert_near(found, expected, tolerance)
 
 
 @pytest.mark.parametrize("geometry", ["relative", "none"])
-def test_a_batch_with_a_bias_equals_its_members_with_its_gradients(geometry):
+def test_a_batch_with_hidden_pairs_equals_its_groups_with_its_gradients(geometry):
     module, boxes = trained(geometry=geometry), random_boxes(600).double().view(3, 200, 4)
-    features, bias = torch.randn(3, 200, 32).double(), torch.randn(3, 1, 200, 200).double()
-    alone = []
-    for x, image_boxes, image_bias in zip(features, boxes, bias):
-        attention, value = module._project(x, image_boxes, image_bias)
-        appearance = attention.query @ attention.key.transpose(-1, -2) + image_bias
-        if module.geometry is not None:
-            g = module.geometry(authors.pair_embedding(image_boxes)).clamp(min=1e-6)
-            appearance = appearance + g.log().movedim(-1, 0)
-        alone.append(x + (appearance.softmax(dim=-1) @ value).transpose(0, 1).flatten(1))
-    outputs = module(features, boxes, bias), torch.stack(alone)
-    torch.testing.assert_close(*outputs)
-    gradients = (torch.autograd.grad(y.square().sum(), [*module.parameters()]) for y in outputs)
+    features, group = torch.randn(3, 200, 32).double(), torch.arange(600).view(3, 200) // 50
+    together = module(features, boxes, group[..., None] != group[:, None]).flatten(0, 1)
+    alone = torch.cat([*map(module, features.view(12, 50, 32), boxes.view(12, 50, 4))])
+    torch.testing.assert_close(together, alone)
+    parameters = list(module.parameters())
+    gradients = (torch.autograd.grad(y.square().sum(), parameters) for y in (together, alone))
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("types", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_boxes_need_not_have_the_features_type(types):
+    module, boxes, features = trained(), random_boxes(9).double(), torch.randn(9, 32).double()
+    expected = module(features, boxes)
+    assert_near(module.to(types[0])(features.to(types[0]), boxes.to(types[1])), expected, 1e-3)
 
 
 def test_modules_that_share_their_pairs_give_what_they_give_alone():
@@ -120,17 +124,21 @@ def test_attention_gives_the_weights_that_forward_uses():
     rows = torch.tensor([7, 2])
     values = module.value(features).view(12, 4, 8).transpose(0, 1)
     gathered = (module.attention(features, boxes, rows) @ values).transpose(0, 1).flatten(1)
-    torch.testing.assert_close(features[rows] + gathered, module(features, boxes)[rows])
+    outputs = features[rows] + gathered, module(features, boxes)[rows]
+    torch.testing.assert_close(*outputs)
+    gradients = (torch.autograd.grad(y.square().sum(), module.geometry.weight) for y in outputs)
+    torch.testing.assert_close(*gradients)
 
 
 def test_what_training_keeps_grows_with_the_objects_and_not_the_pairs():
     def kept(count):
-        saved, pairs = [], BoxPairs(random_boxes(count).double())
-        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-            trained()(torch.randn(count, 32).double(), pairs)
-        return sum(tensor.numel() for tensor in [*saved, *pairs._kept.values()])
+        module, features = trained(), torch.randn(count, 32).double()
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            output = module(features, random_boxes(count).double())
+        assert output.requires_grad
+        return sum(event.self_cpu_memory_usage for event in profile.function_events)
 
-    assert kept(800) <= 2 * kept(400)
+    assert 0 < kept(800) <= 2.1 * kept(400)
 
 
 def test_has_no_graph_break():

@@ -1,7 +1,7 @@
-"""Faster forms of a built model, with the same results: `accelerate` first, and then `fuse`."""
+"""Faster forms of a built model, equal to it but for rounding: `accelerate`, then `fuse`."""
 
 from .fusion import fuse
-from .layers import accelerate
 from .precision import autocast, choose_precision
+from .stock import accelerate
 
 __all__ = ["accelerate", "autocast", "choose_precision", "fuse"]

@@ -15,7 +15,7 @@ from ...layers import RelationModule
 from ...modeling import RelationBoxHead, RelationCascadeROIHeads, RelationROIHeads
 from .convnext import ChannelNorm, FusedConvNeXtBlock
 from .kernels import FusedConv, PackedLinear, is_plain_convolution
-from .layers import FastPooler
+from .stock import FastPooler
 
 # A subclass may use the pooled features, or the layers' weights, in ways of its own.
 KNOWN_HEADS = (
@@ -62,8 +62,10 @@ class ChannelsLastPooler(FastPooler):
 @torch.no_grad()
 def fuse(model: GeneralizedRCNN, precision: torch.dtype) -> None:
     """Change an accelerated model in place. It can no longer be trained, saved or moved."""
-    square = getattr(model.backbone, "padding_constraints", {}).get("square_size")
-    if type(model) is GeneralizedRCNN and not square:
+    if any(isinstance(module, FusedConv) for module in model.modules()):
+        return
+    other_padding = any(getattr(model.backbone, "padding_constraints", {}).values())
+    if type(model) is GeneralizedRCNN and not other_padding:
         model.__class__ = ChannelsLastRCNN
     for name, part in model.named_children():
         if name in ("backbone", "proposal_generator"):
@@ -76,7 +78,7 @@ def _fuse_trunk(parent: nn.Module, precision: torch.dtype) -> None:
     replaced: dict[nn.Module, nn.Module] = {}
     for name, module in list(parent.named_children()):
         # A stage's first block must not write over its input, which may be an output too.
-        overwrite = name != "0"
+        overwrite = isinstance(parent, nn.Sequential) and name.isdigit() and name != "0"
         if FusedConvNeXtBlock.can_replace(module):
             replaced[module] = FusedConvNeXtBlock(module, precision, overwrite)
         elif isinstance(module, nn.LayerNorm) and ChannelNorm.can_replace(module):

@@ -7,20 +7,20 @@ from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_p
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-KEPT_SIZES = 8
+KEPT_SIZES = 16
 
 
 class CachedAnchorGenerator(DefaultAnchorGenerator):
-    """Keeps the anchors of the last few image sizes."""
+    """Keeps the anchors of a few image sizes."""
 
     def forward(self, features: list[Tensor]) -> list[Boxes]:
         kept = self.__dict__.setdefault("_kept", {})
         key = features[0].device, *(feature.shape[-2:] for feature in features)
-        if key not in kept:
+        if (anchors := kept.get(key)) is None:
             if len(kept) >= KEPT_SIZES:
-                del kept[next(iter(kept))]
-            kept[key] = super().forward(features)
-        return kept[key]
+                kept.clear()
+            anchors = kept[key] = super().forward(features)
+        return anchors
 
 
 class FastRPN(RPN):
