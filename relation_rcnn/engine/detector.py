@@ -89,12 +89,17 @@ class Detector:
     ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
         """Yield each item, its image `read(item)` and its detections, in order.
 
-        The next images are read while the model runs, and only a few are held at once.
+        The next images are read while the model runs (on a GPU, by several threads at once), and
+        only a few are held at a time.
         An item for which `read` returns None is skipped.
         """
+
+        def load(item: Item) -> tuple[Item, np.ndarray] | None:
+            image = read(item)  # a camera's reader may write the next frame over this one
+            return None if image is None else (item, _checked(image).copy())
+
         size = self.runner.batch_size
-        pairs = ahead(lambda item: (item, read(item)), items, 2 * size)
-        loaded = ((item, image) for item, image in pairs if image is not None)
+        loaded = filter(None, ahead(load, items, 2 * size))
         while batch := list(islice(loaded, size)):
             # Not on the reading threads: each would start a team of PyTorch's that takes the cores.
             found = self.runner.run([self.runner.prepare(image) for _, image in batch])

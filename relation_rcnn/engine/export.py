@@ -63,14 +63,14 @@ def export(
                 "nothing was written. A part of this model probably fixes the image's size."
             )
         compared += len(expected[0])
-    if not compared:
-        logger.warning("The check image gave no detections. For a stronger check, pass --data.")
     with atomic_write(output) as file:
         file.write(content)
-    logger.info(
-        "Wrote %s (%.0f MB). It agrees with PyTorch on %d detections at %d other image sizes.",
-        *(output, len(content) / 1e6, compared, len(CHECK_SIZES)),
+    verdict = (
+        f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
+        if compared
+        else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
     )
+    logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
 
 
 def _refuse_unexportable(cfg: CfgNode) -> None:

@@ -1,5 +1,6 @@
 """Running a PyTorch detector on images."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class TorchRunner:
         fuse(self.model, self.precision)
         self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
         self._input = cfg.INPUT
-        self._augmented = cfg.TEST.AUG.ENABLED
+        self._augmented, self._longest_view = cfg.TEST.AUG.ENABLED, cfg.TEST.AUG.MAX_SIZE
         if self._augmented:
             self.model = RelationRCNNWithTTA(cfg, self.model)
 
@@ -48,7 +49,9 @@ class TorchRunner:
         )
         scale = zoom * (scale if scale and not self._augmented else 1.0)
         rounding = 0.5 if options.RESIZE == "detectron2" else 0.0
-        size = [max(int(side * scale + rounding), 1) for side in (height, width)]
+        # The augmentation resizes again, and would round a very thin image's side to 0.
+        least = math.ceil(max(height, width) / self._longest_view) if self._augmented else 1
+        size = [max(int(side * scale + rounding), least) for side in (height, width)]
         image = self._resize(image, size)
         image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if options.FORMAT == "RGB" else image
         return {"image": _as_batch(image)[0], "height": height, "width": width}

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .geometry import GeometricWeights
 from .precision import at_least_float32, full_precision
@@ -106,8 +105,9 @@ class _Recomputed(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("A relation module has no second derivative.")
         value, output, total = ctx.saved_tensors
         with full_precision(gradient):
             return None, *_gradients(ctx.attention, value.contiguous(), output, gradient / total)

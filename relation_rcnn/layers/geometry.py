@@ -72,7 +72,7 @@ class BoxPairs:
         else:
             angle = distance * omega
         terms = torch.cat([angle.sin(), angle.cos_()], dim=-2).flatten(-3, -2).to(dtype)
-        if whole and terms.numel() <= MAX_KEPT * 4 * count:
+        if whole and terms.numel() <= MAX_KEPT * 4 * count and not torch.compiler.is_compiling():
             self._kept[count, dtype] = terms
         return terms
 

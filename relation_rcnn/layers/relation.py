@@ -90,6 +90,11 @@ class RelationModule(nn.Module):
         self, features: Tensor, boxes: Tensor | BoxPairs, hidden: Tensor | None
     ) -> tuple[Attention, Tensor]:
         pairs = boxes if isinstance(boxes, BoxPairs) else BoxPairs(boxes)
+        if not torch.jit.is_tracing() and pairs.boxes.shape != (*features.shape[:-1], 4):
+            raise InputError(
+                f"Features of shape {tuple(features.shape)} need one box each, "
+                f"not boxes of shape {tuple(pairs.boxes.shape)}."
+            )
         if self.normalize:
             features = F.layer_norm(features, [self.value.in_features])
         if self.unary:

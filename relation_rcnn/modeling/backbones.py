@@ -27,14 +27,24 @@ class TimmBackbone(Backbone):
         from timm.layers import freeze_batch_norm_2d
 
         super().__init__()
-        if ":" in name or not timm.is_model(name):
+        tag_known = "." not in name or name in timm.list_pretrained()
+        if ":" in name or not timm.is_model(name) or not tag_known:
             raise InputError(f"MODEL.TIMM.NAME is {name!r}, which is not one of timm's models.")
+        unsuited = InputError(
+            f"MODEL.TIMM.NAME is {name!r}, which does not give channels-first maps of any size at "
+            "strides 8 to 32. Take a convolutional network, such as convnext_atto or resnet18."
+        )
+        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            raise unsuited
         self.net = freeze_batch_norm_2d(
             timm.create_model(name, pretrained=pretrained, features_only=True)
         )
         info = self.net.feature_info
         level = {stride: index for index, stride in enumerate(info.reduction())}
         self._levels = {key: level[stride] for key, stride in STRIDES.items() if stride in level}
+        channels_first = getattr(self.net, "output_fmt", "NCHW") == "NCHW"
+        if not (channels_first and {8, 16, 32} <= set(level)):
+            raise unsuited
         self._out_features = list(self._levels)
         self._out_feature_strides = STRIDES
         self._out_feature_channels = {key: info.channels()[i] for key, i in self._levels.items()}

@@ -92,6 +92,12 @@ def test_augmented_views_merge_into_one_detection(name):
     assert found.pred_classes[found.scores > 0.5].tolist() == [2]
 
 
+def test_augmentation_takes_a_very_thin_image():
+    settings = AUGMENTED | {"TEST.AUG.MAX_SIZE": 256}
+    found = Detector(opts=words(settings))(photo()[:1].repeat(4, axis=1))["instances"]
+    assert found.image_size == (1, 2048)
+
+
 def test_the_lazy_config_trains_and_evaluates(real_data, tmp_path):
     resize = "dataloader.{}.mapper.augmentations.0.short_edge_length=32"
     overrides = [resize.format("train"), resize.format("test"), "train.init_checkpoint=''"]

@@ -140,3 +140,14 @@ def test_the_confusion_matrix_counts_hits_mixups_misses_and_crowds():
     found = [{"bbox": boxes[i], "class": 0, "score": 0.9} for i in (0, 0, 1, 3, 4)]
     matrix = confusion_matrix([{"image_id": 1, "annotations": objects}], {1: found}, 2)
     assert matrix.tolist() == [[1, 0, 1], [1, 0, 0], [2, 0, 0]]
+
+
+def test_a_stream_may_read_each_frame_into_one_buffer(detector):
+    frame = photo("cat")
+
+    def read(index):
+        frame[:] = photo("cat") * (index % 2)
+        return frame
+
+    counts = [int((found.scores > 0.5).sum()) for _, _, found in detector.stream(range(6), read)]
+    assert counts == [0, 1] * 3

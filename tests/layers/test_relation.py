@@ -143,9 +143,23 @@ def test_what_training_keeps_grows_with_the_objects_and_not_the_pairs():
 
 def test_has_no_graph_break():
     module, args = trained().float(), (torch.randn(50, 32), random_boxes(50))
+    whole = torch.compile(module, backend="eager", fullgraph=True)
     with torch.no_grad():
-        whole = torch.compile(module, backend="eager", fullgraph=True)
         torch.testing.assert_close(whole(*args), module(*args))
+    parameters = list(module.parameters())
+    gradients = (torch.autograd.grad(f(*args).square().sum(), parameters) for f in (whole, module))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_each_feature_needs_a_box():
+    with pytest.raises(InputError, match="one box each"):
+        RelationModule(32)(torch.randn(9, 32), random_boxes(1))
+
+
+def test_a_second_derivative_is_refused():
+    features = torch.randn(9, 32).double().requires_grad_()
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(trained()(features, random_boxes(9)).sum(), features, create_graph=True)
 
 
 @pytest.mark.parametrize("options", [{"num_relations": 5}, {"geometry": "x"}, {"geometry_dim": 12}])

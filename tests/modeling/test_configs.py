@@ -3,6 +3,7 @@ import torch
 from detectron2.modeling import build_model
 from support import CONFIGS, NARROW, config, example, losses_of, seeded_model
 
+from relation_rcnn import InputError
 from relation_rcnn.engine.speed import accelerate
 
 FILES = sorted(path for path in CONFIGS.rglob("*.yaml") if path.name != "base.yaml")
@@ -50,3 +51,9 @@ def test_a_batch_norm_timm_backbone_is_frozen_and_pyramidal():
     before = {key: value.clone() for key, value in backbone.state_dict().items()}
     assert backbone(torch.randn(1, 3, 64, 96))["p3"].shape == (1, 16, 8, 12)
     torch.testing.assert_close(dict(backbone.state_dict()), before)
+
+
+@pytest.mark.parametrize("name", ["nope", "resnet18.nope", "test_vit", "xcit_nano_12_p16_224"])
+def test_an_unknown_or_unsuited_timm_model_is_named(name):
+    with pytest.raises(InputError, match=f"MODEL.TIMM.NAME is '{name}'"):
+        seeded_model(config({"MODEL.TIMM.NAME": name}, CONFIGS / "relation_tiny.yaml"))
