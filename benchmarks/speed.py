@@ -88,21 +88,17 @@ def stock_in_half_precision(cfg: CfgNode) -> Callable[[np.ndarray], object]:
 
 def inference(name: str, file: str, weights: str | None, files: list[str]) -> None:
     images, stock_cfg = [read_image(path) for path in files], config(file, weights, STOCK)
-    predictors = {
-        "stock": DefaultPredictor(stock_cfg),
-        "half": stock_in_half_precision(stock_cfg),
-        "ours": Detector(weights, file),
-        "float32": Detector(weights, file, opts=["MODEL.PRECISION", "float32"]),
+    stock = DefaultPredictor(stock_cfg)
+    contenders = {
+        f"`Detector`, {name}, against `DefaultPredictor`": Detector(weights, file),
+        "The same in float32": Detector(weights, file, opts=["MODEL.PRECISION", "float32"]),
+        "Stock with autocast and channels-last, against stock": stock_in_half_precision(stock_cfg),
     }
-    costs = race(
-        {k: partial(lambda p: [p(i) for i in images], p) for k, p in predictors.items()}, 3
-    )
-    for key, what in (
-        ("ours", f"`Detector`, {name}, against `DefaultPredictor`"),
-        ("float32", "The same in float32"),
-        ("half", "Stock with autocast and channels-last, against stock"),
-    ):
-        report(what, costs["stock"], costs[key], per=len(images))
+    # Two at a time: the kernels of more models would push each other out of oneDNN's cache.
+    for what, other in contenders.items():
+        pair = {"stock": stock, "other": other}
+        costs = race({k: partial(lambda p: [p(i) for i in images], p) for k, p in pair.items()})
+        report(what, *costs.values(), per=len(images))
 
 
 def exported(files: list[str], scratch: Path) -> None:

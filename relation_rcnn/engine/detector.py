@@ -80,9 +80,10 @@ class Detector:
 
     def __call__(self, images: np.ndarray | Sequence[np.ndarray]) -> Any:
         """`{"instances": Instances}` for an image (H, W, 3), or a list of those for a list."""
-        if isinstance(images, list | tuple):
-            return [{"instances": found} for _, _, found in self.stream(images, _checked)]
-        return {"instances": self.runner.run([self.runner.prepare(_checked(images))])[0]}
+        several = isinstance(images, list | tuple)
+        pairs = ((None, _checked(image)) for image in (images if several else [images]))
+        results = [{"instances": found} for _, _, found in self._detect(pairs)]
+        return results if several else results[0]
 
     def stream(
         self, items: Iterable[Item], read: Callable[[Item], np.ndarray | None]
@@ -98,9 +99,12 @@ class Detector:
             image = read(item)  # a camera's reader may write the next frame over this one
             return None if image is None else (item, _checked(image).copy())
 
-        size = self.runner.batch_size
-        loaded = filter(None, ahead(load, items, 2 * size))
-        while batch := list(islice(loaded, size)):
+        return self._detect(filter(None, ahead(load, items, 2 * self.runner.batch_size)))
+
+    def _detect(
+        self, pairs: Iterator[tuple[Item, np.ndarray]]
+    ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
+        while batch := list(islice(pairs, self.runner.batch_size)):
             # Not on the reading threads: each would start a team of PyTorch's that takes the cores.
             found = self.runner.run([self.runner.prepare(image) for _, image in batch])
             yield from ((*pair, result) for pair, result in zip(batch, found))
