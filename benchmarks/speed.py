@@ -79,7 +79,7 @@ def layers() -> None:
     report("The same, against our `SoftNMS`", costs["soft"], costs["learned"])
 
 
-def stock_in_half_precision(cfg: CfgNode) -> Callable[[np.ndarray], object]:
+def tuned_stock(cfg: CfgNode) -> Callable[[np.ndarray], object]:
     """What a stock user gets from channels-last and autocast alone."""
     predictor = DefaultPredictor(cfg)
     predictor.model.to(memory_format=torch.channels_last)
@@ -89,11 +89,13 @@ def stock_in_half_precision(cfg: CfgNode) -> Callable[[np.ndarray], object]:
 def inference(name: str, file: str, weights: str | None, files: list[str]) -> None:
     images, stock_cfg = [read_image(path) for path in files], config(file, weights, STOCK)
     stock = DefaultPredictor(stock_cfg)
-    contenders = {
-        f"`Detector`, {name}, against `DefaultPredictor`": Detector(weights, file),
-        "The same in float32": Detector(weights, file, opts=["MODEL.PRECISION", "float32"]),
-        "Stock with autocast and channels-last, against stock": stock_in_half_precision(stock_cfg),
+    contenders: dict[str, Callable[[np.ndarray], object]] = {
+        f"`Detector`, {name}, against `DefaultPredictor`": Detector(weights, file)
     }
+    if choose_precision(stock_cfg) != torch.float32:
+        full = Detector(weights, file, opts=["MODEL.PRECISION", "float32"])
+        contenders["The same in float32"] = full
+    contenders["Stock in our precision and channels-last, against stock"] = tuned_stock(stock_cfg)
     # Two at a time: the kernels of more models would push each other out of oneDNN's cache.
     for what, other in contenders.items():
         pair = {"stock": stock, "other": other}

@@ -54,7 +54,8 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((s.split(": ")[1] for s in lines if "model name" in s), platform.processor())
-    return f"{name}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({vectors}), {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
 
 
 def row(*cells: object) -> None:

@@ -29,3 +29,12 @@ def detector():
     from relation_rcnn import Detector
 
     return Detector(opts=["MODEL.PRECISION", "float32", "MODEL.DEVICE", "cpu"])
+
+
+@pytest.fixture(params=["AVX-512", "AVX2", "plain kernels, as on a GPU"])
+def kernels(request, monkeypatch):
+    """The paths that each kind of hardware takes, whatever this machine has."""
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", request.param.startswith("AVX"))
+    monkeypatch.setattr("relation_rcnn.layers.onednn.AVX512", request.param == "AVX-512")
+    monkeypatch.setattr("relation_rcnn.layers.winograd.MIN_CHANNELS", 8)  # test models are narrow
+    monkeypatch.setattr("relation_rcnn.layers.winograd.MIN_PIXELS", 50)

@@ -11,6 +11,8 @@ AVAILABLE = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(
     OPERATORS,
     "_get_mkldnn_serialized_md",  # the newest of those in use
 )
+# With AVX2 alone, MKL's products are as fast as oneDNN's, and their gradients twice as fast.
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def runs(tensor: Tensor) -> bool:
@@ -20,6 +22,11 @@ def runs(tensor: Tensor) -> bool:
     if tensor.dtype == torch.bfloat16:
         return OPERATORS._is_mkldnn_bf16_supported()
     return tensor.dtype == torch.float32
+
+
+def beats_mkl(tensor: Tensor) -> bool:
+    """Whether a large matrix product of this tensor is faster as a 1x1 convolution."""
+    return AVX512 and runs(tensor)
 
 
 class Convolution:

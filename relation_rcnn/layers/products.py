@@ -1,6 +1,6 @@
-"""Matrix products that run as 1x1 convolutions when they are large, float32 and on a CPU.
+"""Matrix products that run as 1x1 convolutions when they are large, float32 and on an AVX-512 CPU.
 
-PyTorch gives convolutions to oneDNN and plain products to MKL, which is half as fast on AMD chips.
+PyTorch gives convolutions to oneDNN and plain products to MKL, there half as fast on AMD chips.
 """
 
 from collections.abc import Callable
@@ -54,5 +54,5 @@ def _suits_onednn(x: Tensor, width: int) -> bool:
         and x.dtype == torch.float32
         and x.numel() * width > LARGE
         and not torch.is_autocast_enabled("cpu")
-        and onednn.runs(x)
+        and onednn.beats_mkl(x)
     )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.modeling.poolers import ROIPooler
-from detectron2.structures import Boxes
+from detectron2.structures import Boxes, Keypoints, PolygonMasks
 from support import (
     CONFIGS,
     STOCK,
@@ -63,12 +63,7 @@ def test_pooler_in_bfloat16():
     assert_near(found, stock([maps], boxes), 0.01)
 
 
-@pytest.fixture(params=["oneDNN", "plain kernels, as on a GPU"])
-def kernels(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", request.param == "oneDNN")
-
-
-def test_linear():
+def test_linear(kernels):
     layer, x = Linear(512, 256), torch.randn(2, 100, 512)
     torch.testing.assert_close(
         layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-4, rtol=1e-4
@@ -84,7 +79,7 @@ def with_real_statistics(model):
     return model
 
 
-def test_training_gives_the_same_losses_gradients_and_state():
+def test_training_gives_the_same_losses_gradients_and_state(kernels):
     plain = with_real_statistics(seeded_model(config()))
     fast = accelerate(copy.deepcopy(plain))
     results = []
@@ -99,6 +94,21 @@ def test_training_gives_the_same_losses_gradients_and_state():
     )
     assert_near(*gradients, 0.01)
     torch.testing.assert_close(plain.state_dict(), fast.state_dict())
+
+
+@pytest.mark.parametrize("name, loss", [("mask", "loss_mask"), ("keypoint", "loss_keypoint")])
+def test_masks_and_keypoints_give_the_same_losses(name, loss, kernels):
+    plain = seeded_model(config({}, CONFIGS / f"relation_{name}_fpn.yaml"))
+    item = example()
+    boxes = item["instances"].gt_boxes.tensor
+    item["instances"].gt_masks = PolygonMasks([[box[[0, 1, 2, 1, 2, 3]].numpy()] for box in boxes])
+    centres = F.pad(item["instances"].gt_boxes.get_centers(), (0, 1), value=2)
+    item["instances"].gt_keypoints = Keypoints(centres[:, None].repeat(1, 17, 1))
+    results = []
+    for model in (plain, accelerate(copy.deepcopy(plain))):
+        torch.manual_seed(0)
+        results.append(losses_of(model, [item])[loss])
+    assert_near(*results, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def test_tiled_form_equals_the_plain_formula_with_its_gradients(count, heads):
 
 
 @pytest.mark.parametrize("precision, tolerance", [(None, 5e-3), (torch.bfloat16, 0.05)])
-def test_full_size_products_equal_the_plain_formula_with_its_gradients(precision, tolerance):
+def test_full_size_products_equal_the_plain_formula_with_its_gradients(
+    precision, tolerance, kernels
+):
     torch.manual_seed(0)
     module, boxes = RelationModule(1024), random_boxes(333)
     module.value.weight.data.normal_(std=0.03)

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d
 from torch import Tensor, nn
 
-from ...layers import onednn
+from ...layers import onednn, winograd
 from ...layers.products import on_rows
-from .stock import FoldedConv2d
+from .stock import FastConv2d
 
 ACTIVATIONS: dict[str, Any] = {"none": lambda x: x, "relu": F.relu_, "gelu": F.gelu}
 
@@ -19,24 +19,28 @@ class FusedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, precision: torch.dtype, activation: str = "none") -> None:
         super().__init__()
-        weight, bias = conv.folded() if isinstance(conv, FoldedConv2d) else (conv.weight, conv.bias)
+        weight, bias = conv.folded() if isinstance(conv, FastConv2d) else (conv.weight, conv.bias)
         self.kernel = onednn.Convolution(
             weight.detach().to(precision, memory_format=torch.channels_last),
             None if bias is None else bias.detach().to(precision),
             *(conv.padding, conv.stride, conv.dilation, conv.groups),
         )
+        self.plain_3x3 = winograd.is_plain_3x3(conv)
         self.activation = "relu" if _is_relu(getattr(conv, "activation", None)) else activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With `residual`, the result may be written over it."""
         kernel = self.kernel
         x = x.to(kernel.weight.dtype, memory_format=torch.channels_last)
-        if onednn.runs(x):
+        if self.plain_3x3 and winograd.pays(x, kernel.weight):
+            x = winograd.convolve(x, kernel.weight, kernel.bias)
+        elif onednn.runs(x):
             if residual is not None:
                 residual = residual.to(x.dtype, memory_format=torch.channels_last)
             return kernel(x, self.activation, residual)
-        padding, stride, dilation, groups = kernel.geometry
-        x = F.conv2d(x, kernel.weight, kernel.bias, stride, padding, dilation, groups)
+        else:
+            padding, stride, dilation, groups = kernel.geometry
+            x = F.conv2d(x, kernel.weight, kernel.bias, stride, padding, dilation, groups)
         return ACTIVATIONS[self.activation](x if residual is None else x.add_(residual))
 
 
@@ -50,17 +54,17 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
-        if x.numel() and onednn.runs(x):
+        if x.numel() and onednn.beats_mkl(x):
             return on_rows(self.kernel, x)
         return F.linear(x, self.weight, self.bias)
 
 
 def is_plain_convolution(module: nn.Module) -> bool:
-    if type(module) not in (nn.Conv2d, Conv2d, FoldedConv2d):
+    if type(module) not in (nn.Conv2d, Conv2d, FastConv2d):
         return False
     activation = getattr(module, "activation", None)
     return (
-        (isinstance(module, FoldedConv2d) or getattr(module, "norm", None) is None)
+        (isinstance(module, FastConv2d) or getattr(module, "norm", None) is None)
         and (activation is None or _is_relu(activation))
         and module.padding_mode == "zeros"
         and not isinstance(module.padding, str)

@@ -16,23 +16,30 @@ from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
+from ...layers import winograd
 from ...layers.precision import full_precision
 from ...layers.products import Linear
 from ...layers.roi_align import pyramid_roi_align
 from .proposals import CachedAnchorGenerator, FastRPN
 
 
-class FoldedConv2d(Conv2d):
-    """Applies its frozen batch norm to the weights, which saves two passes over the output."""
+class FastConv2d(Conv2d):
+    """For one with no norm or a frozen one, which is applied to the weights and not the output."""
 
-    def folded(self) -> tuple[Tensor, Tensor]:
+    def folded(self) -> tuple[Tensor, Tensor | None]:
         norm = self.norm
+        if norm is None:
+            return self.weight, self.bias
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         return self.weight * scale[:, None, None, None], norm.bias - mean * scale
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.conv2d(x, *self.folded(), self.stride, self.padding, self.dilation, self.groups)
+        weight, bias = self.folded()
+        if winograd.is_plain_3x3(self) and winograd.pays(x, weight):
+            x = winograd.convolve(x, weight, bias)
+        else:
+            x = F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         return x if self.activation is None else self.activation(x)
 
 
@@ -88,8 +95,8 @@ def _in_float32(module: nn.Module, inputs: Any, heatmaps: Tensor) -> Tensor:
 def accelerate(model: nn.Module) -> nn.Module:
     """Switch the model's layers to their fast forms, in place. It trains and saves as before."""
     for name, module in model.named_modules():
-        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
-            module.__class__ = FoldedConv2d
+        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d | None):
+            module.__class__ = FastConv2d
         elif type(module) in FAST_FORMS:
             module.__class__ = FAST_FORMS[type(module)]
         if name.endswith("keypoint_head.score_lowres"):
