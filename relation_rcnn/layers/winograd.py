@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from . import onednn
+from .precision import full_precision
 
 MIN_CHANNELS, MIN_PIXELS = 128, 2000  # below these, the transforms cost what the products save
 BAND = 256  # tiles worked on at once: what stays in cache
@@ -64,6 +65,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
         and not onednn.beats_mkl(x)  # the products here are MKL's
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and x.dim() == 4
         and min(weight.shape[:2]) >= MIN_CHANNELS
         and x.numel() >= MIN_PIXELS * weight.shape[1]
     )
@@ -81,15 +83,16 @@ class _Convolution(torch.autograd.Function):
         return _forward(x, weight, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("A Winograd convolution has no second derivative.")
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        mirrored = weight.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
-        return (
-            _forward(gradient, mirrored, None) if needed[0] else None,
-            _weight_gradient(x, gradient) if needed[1] else None,
-            gradient.sum(dim=(0, 2, 3)) if needed[2] else None,
-        )
+        with full_precision(gradient):
+            return (
+                _input_gradient(weight, gradient) if needed[0] else None,
+                _weight_gradient(x, gradient) if needed[1] else None,
+                gradient.sum(dim=(0, 2, 3)) if needed[2] else None,
+            )
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -112,6 +115,11 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         band = scratch.take(*tiles.shape).copy_(tiles).flatten(3, 4).flatten(1, 2)
         place.copy_(band[:, : place.shape[1], :width])
     return out
+
+
+def _input_gradient(weight: Tensor, gradient: Tensor) -> Tensor:
+    mirrored = weight.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+    return _forward(gradient, mirrored, None)
 
 
 def _weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:

@@ -117,6 +117,7 @@ def test_masks_and_keypoints_give_the_same_losses(name, loss, kernels):
         ("fpn", {}),
         ("fpn", STOCK),
         ("fpn", {"MODEL.ROI_BOX_HEAD.NUM_CONV": 1, "MODEL.ROI_BOX_HEAD.CONV_DIM": 8}),
+        ("fpn", {"MODEL.FPN.NORM": "GN", "MODEL.FPN.OUT_CHANNELS": 32}),
         ("fpn", STOCK | C4),
         ("cascade_fpn", {}),
     ],

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d
 from torch import Tensor, nn
 
 from ...layers import onednn, winograd
@@ -60,11 +59,11 @@ class PackedLinear(nn.Module):
 
 
 def is_plain_convolution(module: nn.Module) -> bool:
-    if type(module) not in (nn.Conv2d, Conv2d, FastConv2d):
+    if type(module) not in (nn.Conv2d, FastConv2d):
         return False
     activation = getattr(module, "activation", None)
     return (
-        (isinstance(module, FastConv2d) or getattr(module, "norm", None) is None)
+        getattr(module, "live_norm", None) is None
         and (activation is None or _is_relu(activation))
         and module.padding_mode == "zeros"
         and not isinstance(module.padding, str)

@@ -24,11 +24,16 @@ from .proposals import CachedAnchorGenerator, FastRPN
 
 
 class FastConv2d(Conv2d):
-    """For one with no norm or a frozen one, which is applied to the weights and not the output."""
+    """Applies a frozen norm to the weights, not the output, and uses Winograd where that pays."""
+
+    @property
+    def live_norm(self) -> nn.Module | None:
+        """The norm that `folded` leaves out."""
+        return None if isinstance(self.norm, FrozenBatchNorm2d) else self.norm
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
         norm = self.norm
-        if norm is None:
+        if not isinstance(norm, FrozenBatchNorm2d):
             return self.weight, self.bias
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
@@ -40,6 +45,7 @@ class FastConv2d(Conv2d):
             x = winograd.convolve(x, weight, bias)
         else:
             x = F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        x = x if self.live_norm is None else self.live_norm(x)
         return x if self.activation is None else self.activation(x)
 
 
@@ -79,6 +85,7 @@ class PortableDeformConv(DeformConv):
 
 
 FAST_FORMS: dict[type, type] = {
+    Conv2d: FastConv2d,
     DeformConv: PortableDeformConv,
     ROIPooler: FastPooler,
     RPN: FastRPN,
@@ -95,8 +102,9 @@ def _in_float32(module: nn.Module, inputs: Any, heatmaps: Tensor) -> Tensor:
 def accelerate(model: nn.Module) -> nn.Module:
     """Switch the model's layers to their fast forms, in place. It trains and saves as before."""
     for name, module in model.named_modules():
-        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d | None):
+        if type(module) is nn.Conv2d and winograd.is_plain_3x3(module):
             module.__class__ = FastConv2d
+            vars(module).update(norm=None, activation=None)
         elif type(module) in FAST_FORMS:
             module.__class__ = FAST_FORMS[type(module)]
         if name.endswith("keypoint_head.score_lowres"):
