@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -174,6 +175,9 @@ class Trainer(DefaultTrainer):
     def _noting_signals(self) -> Iterator[None]:
         def note(number: int, frame: Any) -> None:
             self._signal = number
+            if comm.is_main_process() and not torch.utils.data.get_worker_info():
+                # Not `print`, which the signal may have interrupted.
+                os.write(2, b"\nStopping once this step, and any validation after it, is done.\n")
             if hasattr(signal, "SIGCHLD"):  # PyTorch would raise, mid-save, as its workers die
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
