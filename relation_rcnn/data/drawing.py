@@ -25,7 +25,7 @@ def class_color(class_id: int) -> Color:
 def draw_boxes(
     image_bgr: np.ndarray, boxes_xyxy: ArrayLike, labels: Sequence[str], class_ids: ArrayLike
 ) -> np.ndarray:
-    """Return a copy of the image with the boxes on it. Earlier labels are drawn over later ones."""
+    """Return a copy of the image with the boxes on it. Earlier labels get the better places."""
     canvas = np.array(image_bgr, order="C")
     height, width = canvas.shape[:2]
     scale = (height * width) ** 0.5
@@ -33,16 +33,21 @@ def draw_boxes(
     corners = np.nan_to_num(np.asarray(boxes_xyxy, dtype=float)).reshape(-1, 4)
     boxes = corners.clip(0, [width - 1, height - 1] * 2).round().astype(int).tolist()
     colors = [class_color(int(class_id)) for class_id in np.asarray(class_ids)]
-    items = list(zip(boxes, labels, colors, strict=True))[::-1]
-    for (left, top, right, bottom), _, color in items:
+    items = list(zip(boxes, labels, colors, strict=True))
+    for (left, top, right, bottom), _, color in reversed(items):
         cv2.rectangle(canvas, (left, top), (right, bottom), color, thickness)
-    for (left, top, _, _), label, color in items:
+    taken = np.zeros((height, width), bool)
+    for (left, top, _, bottom), label, color in items:
         if label:
             tag = _tag(label, color, font_size)[:height, :width]
             rows, columns = tag.shape[:2]
             x = max(0, min(left - thickness // 2, width - columns))
-            y = top - rows if top >= rows else min(top, height - rows)
-            canvas[y : y + rows, x : x + columns] = tag
+            # Above the box, or else the first of a few lines inside it that no label has.
+            lines = np.arange(top - rows, np.clip(bottom, top, top + 3 * rows) + 1, rows)
+            places = [np.s_[y : y + rows, x : x + columns] for y in lines.clip(0, height - rows)]
+            place = next((place for place in places if not taken[place].any()), places[0])
+            np.copyto(canvas[place], tag, where=~taken[place][..., None])
+            taken[place] = True
     return canvas
 
 

@@ -205,7 +205,7 @@ def predict_boxes(model: GeneralizedRCNN, image: dict[str, Any]) -> Predictions:
 def to_instances(detections: Detections, image_size: tuple[int, int]) -> Instances:
     return Instances(
         image_size,
-        pred_boxes=Boxes(detections.boxes),
+        pred_boxes=Boxes(detections.boxes.clone()),  # Detectron2 rescales them in place
         scores=detections.scores,
         pred_classes=detections.classes,
     )

@@ -9,6 +9,7 @@ import pytest
 from support import PHOTOS, ROOT, TINY, assert_same_detections, photo, run
 
 from relation_rcnn import InputError
+from relation_rcnn.data.drawing import class_color, draw_boxes
 from relation_rcnn.engine.reports import confusion_matrix
 
 CAT, ASTRONAUT = PHOTOS / "cat.jpg", PHOTOS / "astronaut.jpg"
@@ -132,6 +133,25 @@ def test_the_two_views(tmp_path):
     assert run("predict", CAT, "--output", tmp_path, "--compare", "--show-relations") == 0
     assert cv2.imread(str(tmp_path / "cat.compare.jpg")).shape[1] == 2 * photo("cat").shape[1]
     assert cv2.imread(str(tmp_path / "cat.relations.jpg")).std() > 10
+
+
+def test_the_relations_view_draws_each_detection_where_it_is(tmp_path):
+    cv2.imwrite(str(tmp_path / "cat.png"), photo("cat"))
+    assert (
+        run("predict", tmp_path / "cat.png", "--output", tmp_path / "out", "--show-relations") == 0
+    )
+    ((x, y, width, height),) = (record["bbox"] for record in records(tmp_path / "out"))
+    panel = cv2.imread(str(tmp_path / "out/cat.relations.png"))
+    drawn = np.argwhere((panel == class_color(0)).all(axis=2)).max(axis=0)
+    scale = panel.shape[1] / photo("cat").shape[1]
+    assert drawn / scale == pytest.approx([y + height, x + width], abs=3)
+
+
+def test_labels_at_one_corner_do_not_cover_each_other():
+    image, box = np.zeros((400, 400, 3), np.uint8), [50, 50, 300, 300]
+    alone = (draw_boxes(image, [box], ["cat"], [1]) == class_color(1)).all(axis=2)
+    both = (draw_boxes(image, [box, box], ["cat", "cat"], [0, 1]) == class_color(1)).all(axis=2)
+    assert both.sum() >= alone[:49].sum() > 100
 
 
 def test_the_confusion_matrix_counts_hits_mixups_misses_and_crowds():
