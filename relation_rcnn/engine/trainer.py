@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +154,11 @@ class Trainer(DefaultTrainer):
                 raise
             self.iter -= 1  # the signal also ended the loader's workers, so this step never ran
             self._stop(self._signal)
-        self.after_step()
+        try:
+            self.after_step()
+        except BrokenPipeError:  # the signal may also have ended the reader of the progress bar
+            if not self._signal:
+                raise
 
     def _stop(self, number: int) -> None:
         name = f"model_{max(self.iter, 0):07d}"
@@ -176,8 +180,10 @@ class Trainer(DefaultTrainer):
         def note(number: int, frame: Any) -> None:
             self._signal = number
             if comm.is_main_process() and not torch.utils.data.get_worker_info():
-                # Not `print`, which the signal may have interrupted.
-                os.write(2, b"\nStopping once this step, and any validation after it, is done.\n")
+                with suppress(OSError):  # not `print`, which the signal may have interrupted
+                    os.write(
+                        2, b"\nStopping once this step, and any validation after it, is done.\n"
+                    )
             if hasattr(signal, "SIGCHLD"):  # PyTorch would raise, mid-save, as its workers die
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 

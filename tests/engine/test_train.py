@@ -194,11 +194,11 @@ def test_a_missing_image_stops_the_run_before_it_starts(tmp_path, capsys):
     assert "val2.png" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def start(data, output, *flags, launcher=(), **settings):
+def start(data, output, *flags, launcher=(), stderr=None, **settings):
     command = [sys.executable, *launcher, str(ROOT / "train_net.py"), "--config-file", FPN, *flags]
     command += words(QUICK | {"DATASETS.ROOT": data, "OUTPUT_DIR": output} | settings)
     return subprocess.Popen(
-        command, env=ONE_THREAD, start_new_session=True, stdout=subprocess.DEVNULL
+        command, env=ONE_THREAD, start_new_session=True, stdout=subprocess.DEVNULL, stderr=stderr
     )
 
 
@@ -222,6 +222,22 @@ def test_an_interrupted_run_resumes_with_its_optimizer_and_schedule(shapes, tmp_
     state = last(tmp_path)["trainer"]
     assert {int(s["step"]) for s in state["_trainer"]["optimizer"]["state"].values()} == {30}
     assert state["hooks"]["LRScheduler"]["last_epoch"] == 30
+
+
+def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(shapes, tmp_path):
+    settings = {"SOLVER.MAX_ITER": 100, "SOLVER.CHECKPOINT_PERIOD": 5, "SOLVER.OPTIMIZER": "AdamW"}
+    process = start(shapes, tmp_path, stderr=subprocess.PIPE, **settings)
+    while not (tmp_path / "last_checkpoint").exists() and process.poll() is None:
+        time.sleep(0.01)
+    time.sleep(0.02)
+    os.killpg(process.pid, signal.SIGSTOP)
+    process.stderr.close()  # as `tee` does
+    for number in (signal.SIGINT, signal.SIGCONT):
+        os.killpg(process.pid, number)
+    process.wait(120)
+    saved = last(tmp_path)
+    steps = {int(s["step"]) for s in saved["trainer"]["_trainer"]["optimizer"]["state"].values()}
+    assert 5 <= saved["iteration"] < 99 and steps == {saved["iteration"] + 1}
 
 
 @pytest.mark.parametrize("way", ["flags", "torchrun", "machines"])
