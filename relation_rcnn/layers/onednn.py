@@ -24,9 +24,14 @@ def runs(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32
 
 
-def beats_mkl(tensor: Tensor) -> bool:
-    """Whether a large matrix product of this tensor is faster as a 1x1 convolution."""
-    return AVX512 and runs(tensor)
+def runs_in_float32(tensor: Tensor) -> bool:
+    """As `runs`, for a float32 tensor that is neither traced nor about to be autocast."""
+    return (
+        not torch.jit.is_tracing()
+        and tensor.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and runs(tensor)
+    )
 
 
 class Convolution:

@@ -49,10 +49,4 @@ def on_rows(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, width: int) -> bool:
-    return (
-        not torch.jit.is_tracing()
-        and x.dtype == torch.float32
-        and x.numel() * width > LARGE
-        and not torch.is_autocast_enabled("cpu")
-        and onednn.beats_mkl(x)
-    )
+    return onednn.AVX512 and onednn.runs_in_float32(x) and x.numel() * width > LARGE

@@ -3,7 +3,7 @@
 Each 4x4 tile of the output comes from a 6x6 tile of the input. In the basis of the matrices below,
 the convolution is 36 matrix products over the channels. Results are equal to about 1e-5.
 
-Shapes: B images, T tiles, C input channels, D output channels.
+Shapes: T tiles, C channels.
 """
 
 import math
@@ -60,11 +60,10 @@ def is_plain_3x3(conv: nn.Conv2d) -> bool:
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` takes these, and is faster than oneDNN."""
     return (
-        not (torch.jit.is_tracing() or torch.compiler.is_compiling())
-        and onednn.runs(x)
-        and not onednn.beats_mkl(x)  # the products here are MKL's
-        and x.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        not onednn.AVX512  # the products here are MKL's
+        and not torch.compiler.is_compiling()
+        and onednn.runs_in_float32(x)
+        and weight.dtype == x.dtype
         and x.dim() == 4
         and min(weight.shape[:2]) >= MIN_CHANNELS
         and x.numel() >= MIN_PIXELS * weight.shape[1]

@@ -53,7 +53,7 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
-        if x.numel() and onednn.beats_mkl(x):
+        if x.numel() and onednn.AVX512 and onednn.runs(x):
             return on_rows(self.kernel, x)
         return F.linear(x, self.weight, self.bias)
 
