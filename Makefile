@@ -10,7 +10,7 @@ demo: setup
 	$(BIN)/python demo/demo.py --input demo/images --output output/demo
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -32,6 +32,9 @@ setup(
         "tensorboard",
         "tqdm",
     ],
-    extras_require={"onnx": ["onnx", "onnxruntime"], "dev": ["pytest", "ruff", "mypy"]},
+    extras_require={
+        "onnx": ["onnx", "onnxruntime"],
+        "dev": ["pytest", "pytest-xdist", "ruff", "mypy"],
+    },
     entry_points={"console_scripts": ["relation-rcnn = relation_rcnn.cli:main"]},
 )

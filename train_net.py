@@ -1,38 +1,37 @@
 #!/usr/bin/env python
-"""Train or evaluate Relation R-CNN, with Detectron2's flags and logs."""
+"""Train or evaluate Relation R-CNN, with Detectron2's flags and logs.
 
-import argparse
+Copy this script and change `Trainer` to train in your own way.
+"""
+
 import sys
-from functools import partial
+from typing import Any
 
-from relation_rcnn import add_relation_config  # noqa: F401  (says how to get a missing Detectron2)
-from relation_rcnn.cli import evaluate, train
-from relation_rcnn.cli.common import add_class_names_argument, guarded
-from relation_rcnn.engine import lazy
-from relation_rcnn.engine.launch import launch
+import relation_rcnn
+from relation_rcnn.cli.script import main
 
 
-def parse_arguments() -> argparse.Namespace:
-    from detectron2.engine import default_argument_parser
+class Trainer(relation_rcnn.Trainer):
+    """Each method here gives the default. The base class has more, for the model and the loader."""
 
-    parser = default_argument_parser()
-    train.add_run_arguments(parser)
-    add_class_names_argument(parser)
-    parser.add_argument("--weights", metavar="FILE", help="the same as MODEL.WEIGHTS")
-    parser.add_argument("--split", help="with --eval-only; default: the validation split")
-    return parser.parse_args()
+    @classmethod
+    def build_mapper(cls, cfg: Any) -> Any:
+        """For example, `DatasetMapper(cfg, is_train=True, augmentations=[...])`."""
+        return super().build_mapper(cfg)
 
+    @classmethod
+    def build_optimizer(cls, cfg: Any, model: Any) -> Any:
+        """For example, `torch.optim.Adam(model.parameters(), cfg.SOLVER.BASE_LR)`."""
+        return super().build_optimizer(cfg, model)
 
-def main(args: argparse.Namespace) -> int:
-    if args.config_file.endswith(".py"):
-        job = partial(lazy.run, args)
-    elif args.eval_only:
-        job = partial(evaluate.run, args, verbose=True, resume=args.resume)
-    else:
-        return train.run(args, verbose=True)
-    processes = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
-    return launch(partial(guarded, job), *processes)
+    def build_evaluator(self, cfg: Any, dataset_name: str) -> Any:
+        """For example, `COCOEvaluator(dataset_name)`. It scores each validation in training."""
+        return super().build_evaluator(cfg, dataset_name)
+
+    def build_hooks(self) -> list[Any]:
+        """For example, `[*super().build_hooks(), YourHook()]`."""
+        return super().build_hooks()
 
 
 if __name__ == "__main__":
-    sys.exit(guarded(partial(main, parse_arguments())))
+    sys.exit(main(Trainer))

@@ -13,28 +13,37 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from relation_rcnn.engine.console import messages
-from relation_rcnn.engine.evaluator import Evaluator, Results, box_ap
-from relation_rcnn.engine.fitting import fit, fit_to_detector
-from relation_rcnn.engine.reports import SCORE, confusion_matrix
-from relation_rcnn.engine.scenes import Scene, detections_in
-from relation_rcnn.engine.upgrade import first_that_gains
+from relation_rcnn.evaluation.evaluator import Evaluator, Results, box_ap, score
+from relation_rcnn.evaluation.plots import SCORE, confusion_matrix
 from relation_rcnn.modeling import NMS, LearnedNMS, PostProcessor, SoftNMS
+from relation_rcnn.outputs.console import messages
+from relation_rcnn.upgrading.cache import CachedPredictions, detections_in
+from relation_rcnn.upgrading.fitting import fit, fit_to_detector
+from relation_rcnn.upgrading.upgrade_run import first_that_gains
 
-from . import authors
 from .detectors import STEPS, THRESHOLD, Workshop, parse_arguments
 from .portable import material, train_portable
 from .timing import header, row
 
 DATASETS, END_TO_END, SEEDS = ["aquarium", "voc5", "bccd"], ["aquarium", "voc5"], range(3)
 VARIANTS = {"relation": "Both parts from the first step", "late": "Both parts for the last steps"}
+PAPER = {
+    "dim": 128,
+    "num_relations": 16,
+    "key_dim": 64,
+    "geometry": "relative",
+    "rank": "rank",
+    "safe_start": False,
+}
 BASELINE = "Best NMS"
 Runs = dict[str, list[dict[str, Any]]]  # each method's measurements, one for each seed
 
 
-def measure(evaluator: Evaluator, scenes: list[Scene], method: PostProcessor) -> dict[str, Any]:
+def measure(
+    evaluator: Evaluator, scenes: list[CachedPredictions], method: PostProcessor
+) -> dict[str, Any]:
     """The evaluator's AP and AP50, recall, and F1 at score 0.5."""
-    results = evaluator.score(detections_in(scenes, method.eval()))["bbox"]
+    results = score(evaluator, detections_in(scenes, method.eval()))["bbox"]
     sure = {
         k: [d for d in found if d["score"] >= SCORE] for k, found in evaluator.detections.items()
     }
@@ -53,12 +62,14 @@ def study(workshop: Workshop, name: str) -> Runs:
     learned = partial(LearnedNMS, cfg, pretrained=False)
     runs: Runs = defaultdict(list)
 
-    def add(title: str, method: PostProcessor, scenes: list[Scene] = test[1], **notes: Any) -> None:
+    def add(
+        title: str, method: PostProcessor, scenes: list[CachedPredictions] = test[1], **notes: Any
+    ) -> None:
         runs[title].append(measure(test[0], scenes, method.to(cfg.MODEL.DEVICE)) | notes)
         print(name, title, runs[title][-1], flush=True)
 
     def judge(method: PostProcessor) -> Results:
-        return tuning[0].score(detections_in(tuning[1], method.eval()))
+        return score(tuning[0], detections_in(tuning[1], method.eval()))
 
     def tuned(title: str, build: Any, key: str, values: list[float]) -> None:
         best = max(values, key=lambda value: box_ap(judge(build(cfg, **{key: value}))))
@@ -82,9 +93,7 @@ def study(workshop: Workshop, name: str) -> Runs:
         )
         if name in DATASETS:
             torch.manual_seed(seed)
-            paper = learned(
-                **authors.SETTINGS, candidates_per_class=100, positive_weight=4.0, calibrate=False
-            )
+            paper = learned(**PAPER, candidates_per_class=100, positive_weight=4.0, calibrate=False)
             paper.to(cfg.MODEL.DEVICE)
             fit(
                 paper,

@@ -1,34 +1,10 @@
-"""The paper's layers in the authors' order of operations: a baseline, and the tests' oracle."""
-
-from typing import Any
+"""The paper's layers in the authors' order of operations: the speed benchmark's baseline."""
 
 import torch
 from torch import Tensor
 
 from relation_rcnn.layers import DuplicateRemoval, RelationModule
-
-SETTINGS: dict[str, Any] = {
-    "dim": 128,
-    "num_relations": 16,
-    "key_dim": 64,
-    "geometry": "relative",
-    "rank": "rank",
-    "safe_start": False,
-}
-
-
-def embed(values: Tensor, count: int) -> Tensor:
-    angles = values[..., None] / 1000 ** (torch.arange(count).to(values) / count)
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
-
-
-def pair_embedding(boxes: Tensor, dim: int = 64) -> Tensor:
-    """(..., N, 4) -> (..., N, N, dim)."""
-    centre, size = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
-    distance = (centre.unsqueeze(-2) - centre.unsqueeze(-3)).abs() / size.unsqueeze(-2)
-    ratio = size.unsqueeze(-2) / size.unsqueeze(-3)
-    position = torch.cat([distance.clamp(min=1e-3), ratio], dim=-1).log()
-    return embed(100 * position, dim // 8).flatten(-2)
+from relation_rcnn.layers.geometry import relative_embedding, sinusoid
 
 
 def relation(module: RelationModule, features: Tensor, embedding: Tensor) -> Tensor:
@@ -51,10 +27,10 @@ def duplicate_removal(
     network: DuplicateRemoval, boxes: Tensor, scores: Tensor, features: Tensor, count: int = 100
 ) -> Tensor:
     """Final scores (K, count), from `count` candidates in every class."""
-    assert isinstance(network.relation, RelationModule) and network.rank and network.appearance
+    assert network.rank and network.appearance
     scores, rows = scores.T.topk(count, dim=1)
     x = network.appearance(features)[rows] + network.rank(
-        embed(torch.arange(count).to(scores), 512)
+        sinusoid(torch.arange(count).to(scores), 1024)
     )
-    x = relation(network.relation, x, pair_embedding(boxes[rows])).relu()
+    x = relation(network.relation, x, relative_embedding(boxes[rows], boxes[rows], 64)).relu()
     return scores * network.classifier(x).sigmoid().mean(dim=-1)

@@ -1,11 +1,11 @@
 """Remake the bundled model: python -m benchmarks.bundle --data DIR"""
 
-from relation_rcnn.engine.checkpoints import write_checkpoint
-from relation_rcnn.engine.configs import TINY, typed_config
-from relation_rcnn.engine.console import messages
-from relation_rcnn.engine.fitting import fit_to_detector
+from relation_rcnn.checkpoints.format import write_checkpoint
+from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.modeling import LearnedNMS
-from relation_rcnn.paths import BUNDLED_MODEL, PREFIX, WEIGHTS
+from relation_rcnn.outputs.console import messages
+from relation_rcnn.paths import BUNDLED_MODEL, PREFIX, TINY, WEIGHTS
+from relation_rcnn.upgrading.fitting import fit_to_detector
 
 from .detectors import parse_arguments
 
@@ -18,7 +18,7 @@ def main() -> None:
         model.roi_heads.postprocessor = fit_to_detector(LearnedNMS(cfg).to(model.device), views)
     path = WEIGHTS / BUNDLED_MODEL.removeprefix(PREFIX)
     weights = {name: value.half() for name, value in model.state_dict().items()}
-    write_checkpoint(path, weights, typed_config(TINY, []), class_names)
+    write_checkpoint(path, weights, Settings(TINY).cfg, class_names)
     print(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")
 
 

@@ -49,11 +49,11 @@ def write_dataset(root: Path, count: int) -> None:
         file.write(f'{{"categories": {json.dumps(categories)}, "images": [')
         for index in range(count):
             image = {"id": index, "file_name": f"{index}.jpg", "width": SIDE, "height": SIDE}
-            file.write("," * bool(index) + json.dumps(image))
+            file.write(("," if index else "") + json.dumps(image))
         file.write('], "annotations": [')
         for index in range(count):
             boxes = [{"image_id": index, "category_id": c, "bbox": box} for c, *box in BOXES]
-            file.write("," * bool(index) + json.dumps(boxes)[1:-1])
+            file.write(("," if index else "") + json.dumps(boxes)[1:-1])
         file.write("]}")
 
 

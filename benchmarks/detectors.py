@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from relation_rcnn.engine.configs import TINY, as_opts
-from relation_rcnn.engine.datasets import Datasets
-from relation_rcnn.engine.evaluator import Evaluator
-from relation_rcnn.engine.fitting import views_of
-from relation_rcnn.engine.loading import Loaded, load_model
-from relation_rcnn.engine.runner import TorchRunner
-from relation_rcnn.engine.scenes import Scene, collect_scenes
-from relation_rcnn.engine.training import train
+from relation_rcnn.checkpoints.building import Loaded, load_model
+from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.settings import Settings
+from relation_rcnn.data.named_splits import Datasets
+from relation_rcnn.evaluation.evaluator import Evaluator
+from relation_rcnn.inference.torch_backend import TorchBackend
+from relation_rcnn.paths import TINY
+from relation_rcnn.training.train_run import train
+from relation_rcnn.upgrading.cache import CachedPredictions, cache_predictions
+from relation_rcnn.upgrading.fitting import views_of
 
 from . import crowds
 from .splits import cut
@@ -81,7 +83,9 @@ class Workshop:
             "MODEL.ROI_HEADS.NAME": "RelationROIHeads",
             "MODEL.ROI_HEADS.SCORE_THRESH_TEST": THRESHOLD,
         } | (CROWD_TESTING if name == "crowds" else {})
-        return load_model(None, str(self.checkpoint(name, variant, file)), as_opts(settings))
+        return load_model(
+            Settings.for_weights(None, str(self.checkpoint(name, variant, file)), as_opts(settings))
+        )
 
     def evaluator(self, name: str, split: str) -> Evaluator:
         cfg, _, classes = self.model(name)
@@ -89,7 +93,7 @@ class Workshop:
 
     def scenes(
         self, name: str, split: str, variant: str = "stock", file: str = "model_final"
-    ) -> list[Scene]:
+    ) -> list[CachedPredictions]:
         """The training split comes as the views that `upgrade` would take."""
         path = self.output / name / variant / f"scenes_{file}_{split}.pt"
         if not path.exists():
@@ -97,5 +101,5 @@ class Workshop:
             records = Datasets(cfg).test(split)[0].records
             rng = np.random.default_rng(0) if split == "train" else None
             records = views_of(records, rng) if rng else records
-            torch.save(collect_scenes(TorchRunner(cfg, model), records, THRESHOLD, rng), path)
+            torch.save(cache_predictions(TorchBackend(cfg, model), records, THRESHOLD, rng), path)
         return torch.load(path, weights_only=False)  # written just above

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from relation_rcnn.engine.console import messages
-from relation_rcnn.engine.fitting import fit
-from relation_rcnn.engine.scenes import Scene
 from relation_rcnn.modeling import LearnedNMS
+from relation_rcnn.outputs.console import messages
 from relation_rcnn.paths import PORTABLE_NMS
+from relation_rcnn.upgrading.cache import CachedPredictions
+from relation_rcnn.upgrading.fitting import fit
 
 from .detectors import STEPS, Workshop, parse_arguments
 
@@ -15,7 +15,7 @@ SCENES_A_DATASET, CROWD_SCENES = 1200, 30
 HALF_TRAINED = "model_0000999"  # a weaker detector, for variety
 
 
-def material(workshop: Workshop, name: str) -> list[Scene]:
+def material(workshop: Workshop, name: str) -> list[CachedPredictions]:
     """One dataset's share: training views, and the tuning images, which no detector has seen."""
     scenes = workshop.scenes(name, "train")
     if name == "crowds":
@@ -27,7 +27,7 @@ def material(workshop: Workshop, name: str) -> list[Scene]:
     return [part[i] for part in (scenes, unseen) for i in rng.integers(len(part), size=half)]
 
 
-def train_portable(scenes: list[Scene], seed: int = 0) -> dict[str, torch.Tensor]:
+def train_portable(scenes: list[CachedPredictions], seed: int = 0) -> dict[str, torch.Tensor]:
     torch.manual_seed(seed)
     learned = LearnedNMS(feature_dim=1, appearance=False, pretrained=False)
     learned.to(scenes[0].predictions.scores.device)

@@ -15,23 +15,24 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data.detection_utils import read_image as stock_read_image
 from detectron2.engine import DefaultPredictor, DefaultTrainer
-from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 from detectron2.utils.visualizer import Visualizer
 
 from relation_rcnn import Detector
+from relation_rcnn.checkpoints.format import read_checkpoint
+from relation_rcnn.checkpoints.weights import load_for_training
 from relation_rcnn.data import read_image
-from relation_rcnn.engine.checkpoints import read_checkpoint
-from relation_rcnn.engine.configs import FPN, TINY
-from relation_rcnn.engine.datasets import Datasets
-from relation_rcnn.engine.export import export
-from relation_rcnn.engine.prediction import predict
-from relation_rcnn.engine.sources import find_sources
-from relation_rcnn.engine.speed import autocast, choose_precision
-from relation_rcnn.engine.trainer import Trainer
-from relation_rcnn.engine.weights import load_for_training
+from relation_rcnn.data.named_splits import Datasets
+from relation_rcnn.deployment.export_run import export
+from relation_rcnn.inference.predict_run import predict
+from relation_rcnn.inference.sources import find_sources
 from relation_rcnn.layers import DuplicateRemoval, RelationModule
+from relation_rcnn.layers.geometry import relative_embedding
 from relation_rcnn.modeling import LearnedNMS, SoftNMS
+from relation_rcnn.paths import FPN, TINY
+from relation_rcnn.speed import autocast, choose_precision
+from relation_rcnn.training.trainer import Trainer
+from relation_rcnn.training.training_data import TrainingData
 
 from . import authors, crowds, subjects
 from .subjects import STOCK, config
@@ -48,7 +49,7 @@ def layers() -> None:
     features, boxes = torch.randn(1000, 1024, device=DEVICE), subjects.clustered_boxes(1000)
 
     def plain(count: int) -> torch.Tensor:
-        x, embedding = features, authors.pair_embedding(boxes)  # shared, as in their release
+        x, embedding = features, relative_embedding(boxes, boxes, 64)  # shared, as in their release
         for module in modules[:count]:
             x = authors.relation(module, x, embedding)
         return x
@@ -67,7 +68,7 @@ def layers() -> None:
     report("The same two, forward and backward", *race(steps, 3).values())
 
     scene = subjects.predictions(1000, 80)
-    paper = DuplicateRemoval(1024, **authors.SETTINGS).to(DEVICE)
+    paper = DuplicateRemoval(1024).to(DEVICE)
     contenders: dict[str, Callable[[], object]] = {
         "paper": lambda: authors.duplicate_removal(paper, scene.boxes[:, 0], *scene[1:3]),
         "soft": partial(SoftNMS(score_threshold=0.01), scene),
@@ -138,16 +139,12 @@ def training(name: str, file: str, weights: str | None, data: Path, scratch: Pat
     stock_cfg = cfg.clone()
     stock_cfg.merge_from_list([word for pair in STOCK.items() for word in pair])
     stock_cfg.DATASETS.TRAIN = (splits[0].register(),)
-    ours = Trainer(cfg, build_model(cfg), splits, [])
-    batch = next(iter(ours.data_loader))
-    ours.data_loader = itertools.repeat(batch)
-
-    class OnOneBatch(DefaultTrainer):
-        @classmethod
-        def build_train_loader(cls, cfg: CfgNode) -> object:
-            return itertools.repeat(batch)
-
-    trainers: dict[str, DefaultTrainer] = {"stock": OnOneBatch(stock_cfg), "ours": ours}
+    batch = next(iter(Trainer.build_train_loader(stock_cfg)))
+    one_batch = {"build_train_loader": staticmethod(lambda cfg: itertools.repeat(batch))}
+    trainers = {
+        "stock": type("Stock", (DefaultTrainer,), one_batch)(stock_cfg),
+        "ours": type("Ours", (Trainer,), one_batch)(cfg, TrainingData(splits, [])),
+    }
     for trainer in trainers.values():
         load_for_training(trainer.model, read_checkpoint(cfg.MODEL.WEIGHTS))
     with EventStorage():

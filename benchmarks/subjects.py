@@ -9,11 +9,13 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from torch import Tensor
 
-from relation_rcnn.engine import configs
-from relation_rcnn.engine.checkpoints import COCO_CLASSES, write_checkpoint
-from relation_rcnn.engine.runner import TorchRunner
+from relation_rcnn.checkpoints.format import COCO_CLASSES, write_checkpoint
+from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.settings import Settings
+from relation_rcnn.inference.torch_backend import TorchBackend
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.modeling.roi_heads import predict_boxes
+from relation_rcnn.paths import FPN
 
 from .timing import DEVICE
 
@@ -25,12 +27,12 @@ STOCK: dict[str, Any] = {
 
 
 def config(file: str, weights: str | None, settings: dict[str, Any]) -> CfgNode:
-    return configs.load_config(file, weights, configs.as_opts(settings))[0]
+    return Settings.for_weights(file, weights, as_opts(settings)).cfg
 
 
 def stand_in_r50(image: np.ndarray, path: Path) -> str:
     """Seeded R50-FPN weights that leave 1,000 candidates on `image`: learned NMS's full budget."""
-    cfg = config(configs.FPN, None, {"MODEL.WEIGHTS": ""})
+    cfg = config(FPN, None, {"MODEL.WEIGHTS": ""})
     torch.manual_seed(0)
     model = build_model(cfg)
     weights = model.state_dict()
@@ -42,9 +44,9 @@ def stand_in_r50(image: np.ndarray, path: Path) -> str:
             value.normal_(std=0.01)  # a module that is still the identity would be skipped
     weights["roi_heads.box_predictor.cls_score.weight"].normal_(std=0.1)
     weights = {name: value.clone() for name, value in weights.items()}
-    runner = TorchRunner(cfg, model)
-    with runner.context():
-        scores = predict_boxes(model, runner.prepare(image)).scores
+    backend = TorchBackend(cfg, model)
+    with backend.context():
+        scores = predict_boxes(model, backend.prepare(image)).scores
     odds = scores / (1 - scores.sum(dim=1, keepdim=True)).clamp(min=1e-30)
     shifts = torch.linspace(0, 40, 400)
     for shift in shifts:  # raise the background's logit until that many are left

@@ -8,12 +8,17 @@ from .errors import InputError
 
 if TYPE_CHECKING:
     from .config import add_relation_config
-    from .engine.detector import Detector
+    from .inference.detector import Detector
+    from .training.trainer import Trainer
 
-__all__ = ["Detector", "InputError", "add_relation_config"]
+__all__ = ["Detector", "InputError", "Trainer", "add_relation_config"]
 
 # Imported on first use: `relation-rcnn --help` needs no torch, and `layers` no Detectron2.
-_HOMES = {"add_relation_config": ".config", "Detector": ".engine.detector"}
+_HOMES = {
+    "add_relation_config": ".config",
+    "Detector": ".inference.detector",
+    "Trainer": ".training.trainer",
+}
 
 MISSING_DETECTRON2 = (
     "Relation R-CNN needs Detectron2, which is not on PyPI. Install it with "

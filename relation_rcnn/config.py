@@ -2,11 +2,17 @@
 
 from detectron2.config import CfgNode
 
-from . import modeling, paths  # noqa: F401  (they register the names that configs use)
+from .modeling.guard import guard_stock_heads  # importing `modeling` registers the model's parts
+from .paths import silence_telemetry
 
 
 def add_relation_config(cfg: CfgNode) -> None:
-    """Add the project's keys to a Detectron2 config. The defaults leave a stock model stock."""
+    """Add the project's keys to a Detectron2 config. The defaults leave a stock model stock.
+
+    From then on, stock ROI heads refuse a config that switches on a part that they would ignore.
+    """
+    guard_stock_heads()
+    silence_telemetry()
     relation = cfg.MODEL.RELATION = CfgNode()
     relation.NUM_MODULES = (1, 1)  # r1, r2: modules after each fully connected layer
     relation.NUM_RELATIONS = 16  # N_r
@@ -38,7 +44,7 @@ def add_relation_config(cfg: CfgNode) -> None:
     learned.PRETRAINED = True  # start from the portable weights, if the network is their shape
     learned.CALIBRATE = True  # report the chance of being correct, in the same order
     learned.POSITIVE_WEIGHT = 1.0
-    learned.LOSS_WEIGHT = 0.02  # more drowns the box head's own gradient
+    learned.LOSS_WEIGHT = 0.02  # more swamps the box head's own gradient
 
     cfg.MODEL.TIMM = CfgNode()
     cfg.MODEL.TIMM.NAME = "convnext_atto.d2_in1k"

@@ -6,5 +6,8 @@ class Interrupted(Exception):
     """A signal stopped the work, and what was done is saved."""
 
     def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+        super().__init__(message, signal_number)  # both, so that it survives pickling
         self.signal_number = signal_number
+
+    def __str__(self) -> str:
+        return self.args[0]

@@ -11,6 +11,8 @@ SAMPLE_IMAGE = PACKAGE / "sample.jpg"
 PORTABLE_NMS = WEIGHTS / "portable_nms.pth"
 # A wheel holds the configs inside the package, and a checkout beside it.
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+TINY = str(CONFIGS / "relation_tiny.yaml")
+FPN = str(CONFIGS / "relation_fpn.yaml")
 
 PREFIX = "relation-rcnn://"
 BUNDLED_MODEL = PREFIX + "tiny_voc5.pth"
@@ -28,4 +30,8 @@ class PackagedWeights(PathHandler):
 
 
 PathManager.register_handler(PackagedWeights())
-PathManager.set_logging(False)  # iopath's telemetry only ever prints a traceback
+
+
+def silence_telemetry() -> None:
+    """Turn off iopath's telemetry, which only ever prints a traceback."""
+    PathManager.set_logging(False)

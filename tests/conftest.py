@@ -5,6 +5,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test downloads anything
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers share the cores
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +26,24 @@ def shapes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def outlined_shapes(tmp_path_factory):
+    """Shapes with masks and keypoints."""
+    from support import write_shapes
+
+    return write_shapes(tmp_path_factory.mktemp("outlined"), outlines=True)
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """The folder of a default run on `shapes`."""
+    from support import SMALL_INPUT, run
+
+    output = tmp_path_factory.mktemp("run")
+    assert run("train", "--data", shapes, "--output", output, "--epochs", 12, SMALL_INPUT) == 0
+    return output
+
+
+@pytest.fixture(scope="session")
 def detector():
     """The bundled model."""
     from relation_rcnn import Detector
@@ -35,6 +55,6 @@ def detector():
 def kernels(request, monkeypatch):
     """The paths that each kind of hardware takes, whatever this machine has."""
     monkeypatch.setattr("torch.backends.mkldnn.enabled", request.param.startswith("AVX"))
-    monkeypatch.setattr("relation_rcnn.layers.onednn.AVX512", request.param == "AVX-512")
-    monkeypatch.setattr("relation_rcnn.layers.winograd.MIN_CHANNELS", 8)  # test models are narrow
-    monkeypatch.setattr("relation_rcnn.layers.winograd.MIN_PIXELS", 50)
+    monkeypatch.setattr("relation_rcnn.kernels.onednn.AVX512", request.param == "AVX-512")
+    monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_CHANNELS", 8)  # test models are narrow
+    monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_PIXELS", 50)

@@ -11,8 +11,8 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 
+from relation_rcnn.checkpoints.settings import default_config
 from relation_rcnn.cli import main
-from relation_rcnn.engine.configs import default_config
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
@@ -98,6 +98,10 @@ def save_as_zoo(model, path):
     return str(path)
 
 
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
 def photo(name="astronaut"):
     return cv2.imread(str(PHOTOS / f"{name}.jpg"))
 
@@ -131,8 +135,20 @@ def assert_same_detections(a, b, tolerance=1e-3):
     assert close.any(dim=0).all() and close.any(dim=1).all()
 
 
-def write_shapes(root, counts=(8, 4), classes=("disc", "square"), seed=0, first_id=1):
-    """A COCO JSON dataset of discs and squares on noise."""
+def outline(x, y, side, *, square):
+    """A shape's polygon, and 17 keypoints on a circle in it, as COCO JSON gives them."""
+    angles = np.linspace(0, 2 * np.pi, 17, endpoint=False)
+    ring = (x, y) + side / 2 * (1 + np.stack([np.cos(angles), np.sin(angles)], axis=1))
+    corners = [x, y, x + side, y, x + side, y + side, x, y + side]
+    points = np.hstack([(ring + ring.mean(axis=0)) / 2, np.full((17, 1), 2)])
+    polygon = corners if square else ring.ravel().tolist()
+    return {"segmentation": [polygon], "keypoints": points.ravel().tolist()}
+
+
+def write_shapes(
+    root, counts=(8, 4), classes=("disc", "square"), seed=0, first_id=1, outlines=False
+):
+    """A COCO JSON dataset of discs and squares on noise; with `outlines`, masks and keypoints."""
     rng = np.random.default_rng(seed)
     for split, count in zip(("train", "val"), counts):
         (root / split).mkdir(parents=True)
@@ -147,7 +163,7 @@ def write_shapes(root, counts=(8, 4), classes=("disc", "square"), seed=0, first_
                     cv2.circle(image, (x + side // 2, y + side // 2), side // 2, (40, 40, 220), -1)
                 box = {"bbox": [x, y, side, side], "area": side**2, "iscrowd": 0}
                 ids = {"id": len(boxes) + 1, "image_id": index, "category_id": kind + first_id}
-                boxes.append(box | ids)
+                boxes.append(box | ids | (outline(x, y, side, square=kind % 2) if outlines else {}))
             cv2.imwrite(str(root / split / f"{split}{index}.png"), image)
             images.append(
                 {"id": index, "file_name": f"{split}{index}.png", "width": 96, "height": 96}

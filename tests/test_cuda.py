@@ -19,8 +19,8 @@ from support import (
 )
 
 from relation_rcnn import Detector
-from relation_rcnn.engine.speed import accelerate
 from relation_rcnn.layers import RelationModule
+from relation_rcnn.speed import accelerate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

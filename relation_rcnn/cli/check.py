@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ..data import FORMATS, inspect_dataset, report
+from ..data import FORMATS, inspect_dataset, summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.config_file or args.weights or args.opts:  # only then is PyTorch worth its import
-        from ..engine.configs import load_config
+        from ..checkpoints.settings import Settings
 
-        load_config(args.config_file, args.weights, args.opts)
+        Settings.for_weights(args.config_file, args.weights, args.opts)
     dataset = inspect_dataset(args.data, args.format)
     if args.json:
-        print(json.dumps(report.summarize(dataset), indent=2))
+        print(json.dumps(summary.summarize(dataset), indent=2))
     else:
-        print(report.as_text(dataset))
-    if report.draw_samples(dataset, Path(args.output)) and not args.json:
+        print(summary.as_text(dataset))
+    if summary.draw_samples(dataset, Path(args.output)) and not args.json:
         print(f"\nDrew sample labels in {args.output}")
     return int(any(defect.fatal for defect in dataset.defects))

@@ -11,8 +11,9 @@ from pathlib import Path
 from .. import MISSING_DETECTRON2
 from ..data import FORMATS
 from ..errors import InputError, Interrupted
-from .process import tune_process
+from .tuning import tune_process
 
+DETECTRON2_WARNINGS = "torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list"
 CONFIG_KEY = re.compile(
     r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
     r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
@@ -82,14 +83,12 @@ def as_overrides(**flags: object) -> list[str]:
 
 def guarded(run: Callable[[], int]) -> int:
     """Run a command, and turn what a user can cause into a message and an exit status."""
-    # Detectron2 0.6 calls PyTorch in ways that are deprecated; users can do nothing about it.
-    warnings.filterwarnings(
-        "ignore",
-        message="torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list",
-    )
     tune_process()
     try:
-        return run()
+        with warnings.catch_warnings():
+            # Detectron2 0.6 calls its libraries in deprecated ways, which users cannot change.
+            warnings.filterwarnings("ignore", message=DETECTRON2_WARNINGS)
+            return run()
     except InputError as error:
         message, status = f"Error: {error}", 1
     except OSError as error:

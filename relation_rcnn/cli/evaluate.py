@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False) -> int:
-    from ..engine.console import messages
-    from ..engine.evaluation import evaluate
+    from ..evaluation.eval_run import evaluate
+    from ..outputs.console import messages
 
     opts = as_overrides(data=args.data, format=args.format, output=args.output) + args.opts
     with messages(verbose=verbose):

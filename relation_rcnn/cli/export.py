@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..engine.console import messages
-    from ..engine.export import export
+    from ..deployment.export_run import export
+    from ..outputs.console import messages
 
     opts = as_overrides(data=args.data, format=args.format) + args.opts
     with messages():

@@ -42,7 +42,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_on(args.inputs + [args.data] * bool(args.data), args.opts, args)
+    return run_on([*args.inputs, args.data] if args.data else args.inputs, args.opts, args)
 
 
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
@@ -51,10 +51,10 @@ def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
     if not 0 <= args.confidence_threshold <= 1:
         raise InputError(f"--confidence-threshold is {args.confidence_threshold}; use 0 to 1.")
 
-    from ..engine.console import messages
-    from ..engine.detector import Detector
-    from ..engine.prediction import predict
-    from ..engine.sources import find_sources
+    from ..inference.detector import Detector
+    from ..inference.predict_run import predict
+    from ..inference.sources import find_sources
+    from ..outputs.console import messages
 
     with messages():
         sources = find_sources(inputs, Path(args.output), webcam=args.webcam)

@@ -1,9 +1,12 @@
 """Fine-tune a detector on a dataset."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from .common import add_data_arguments, as_overrides, guarded
+from .common import add_data_arguments, as_overrides
+from .tuning import tune_process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +29,32 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace, *, verbose: bool = False) -> int:
-    from ..engine.launch import launch
-
-    main = partial(guarded, partial(_train, args, verbose))
-    return launch(main, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+def run(args: argparse.Namespace) -> int:
+    return in_every_process(partial(train_here, args), args)
 
 
-def _train(args: argparse.Namespace, verbose: bool) -> int:
-    from ..engine.console import messages
-    from ..engine.training import train
+def in_every_process(job: Callable[[], object], args: argparse.Namespace) -> int:
+    """Run `job` in each of the processes that the flags ask for."""
+    from ..training.launch import launch
+
+    processes = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
+    launch(partial(_tuned, job), *processes)
+    return 0
+
+
+def train_here(args: argparse.Namespace, *, verbose: bool = False, **options: Any) -> None:
+    """This process's part of the run. `options` are for `train`."""
+    from ..outputs.console import messages
+    from ..training.train_run import train
 
     flags = {name: getattr(args, name) for name in ("data", "format", "output", "seed", "masks")}
     opts = as_overrides(**flags) + args.opts
     with messages(verbose=verbose):
-        train(args.config_file, args.weights, opts, epochs=args.epochs, resume=args.resume)
-    return 0
+        train(
+            args.config_file, args.weights, opts, epochs=args.epochs, resume=args.resume, **options
+        )
+
+
+def _tuned(job: Callable[[], object]) -> None:
+    tune_process()  # a spawned process starts without its parent's settings
+    job()

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..engine.console import messages
-    from ..engine.upgrade import upgrade
+    from ..outputs.console import messages
+    from ..upgrading.upgrade_run import upgrade
 
     flags = {name: getattr(args, name) for name in ("data", "format", "output", "seed")}
     opts = as_overrides(**flags) + args.opts

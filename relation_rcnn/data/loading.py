@@ -5,16 +5,14 @@ from collections import Counter
 from pathlib import Path
 
 from ..errors import InputError
-from . import coco, voc, yolo
-from .check import check_split, settle_keypoints, settle_masks
 from .dataset import Dataset, Labels, Record
-from .files import Tree, fold, suffix
+from .formats import READERS, TITLES
+from .formats.tree import Tree, fold, suffix
+from .formats.yolo_config import YAML_SUFFIXES
+from .records import check_split, settle_keypoints, settle_masks
 from .splits import arrange, hold_out, is_split
-from .yolo_config import YAML_SUFFIXES
 
-_READERS = {"coco": coco, "yolo": yolo, "voc": voc}  # in order of preference
-_TITLES = {"coco": "COCO JSON", "yolo": "YOLO", "voc": "Pascal VOC XML"}
-FORMATS = tuple(_READERS)
+FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
 
 
@@ -54,7 +52,7 @@ def inspect_dataset(
     """As `load_dataset`, but fatal defects are returned in `Dataset.defects`, not raised."""
     path = os.path.abspath(os.path.expanduser(path))
     tree, format, files, note = _choose(path, format)
-    labels = _READERS[format].read(tree, files, keypoints)
+    labels = READERS[format].read(tree, files, keypoints)
     samples, names = arrange(labels)
     splits = {split: check_split(samples.pop(split), labels) for split in list(samples)}
     records = [record for split in splits.values() for record in split]
@@ -87,24 +85,24 @@ def _choose(path: str, format: str | None) -> tuple[Tree, str, list[str], str]:
         raise InputError(f"{path} does not exist")
     if os.path.isdir(path):
         tree = Tree(path)
-        found = {name: _READERS[name].find(tree) for name in ([format] if format else FORMATS)}
+        found = {name: READERS[name].find(tree) for name in ([format] if format else FORMATS)}
     else:
         own = {".json": "coco", **dict.fromkeys(YAML_SUFFIXES, "yolo")}.get(suffix(path))
         if own is None:
             raise InputError(f"{path} is not a folder, a COCO JSON file or a YOLO data.yaml")
         if format not in (None, own):
-            raise InputError(f"{path} is {_TITLES[own]}, but the format asked for is {format}")
+            raise InputError(f"{path} is {TITLES[own]}, but the format asked for is {format}")
         above, name = os.path.split(os.path.dirname(path))
         nested = own == "coco" and (fold(name) == "annotations" or is_split(name))
         tree, found = Tree(above if nested else os.path.dirname(path)), {own: [path]}
     present = [name for name, files in found.items() if files]
     if not present:
-        wanted = " or ".join(_TITLES[name] for name in found)
+        wanted = " or ".join(TITLES[name] for name in found)
         raise InputError(f"found no {wanted} labels in {path}")
     format, *others = present
-    note = f"Read {path} as {_TITLES[format]}."
+    note = f"Read {path} as {TITLES[format]}."
     for other in others:
-        note += f" It also holds {_TITLES[other]}: --format {other} takes that."
+        note += f" It also holds {TITLES[other]}: --format {other} takes that."
     return tree, format, found[format], note
 
 

@@ -1,6 +1,7 @@
-"""Tensors in, tensors out: nothing here imports Detectron2."""
+"""The method, in plain tensors: nothing here imports Detectron2."""
 
 from .duplicate_removal import DuplicateRemoval
+from .overlap_network import OverlapNetwork
 from .relation import RelationModule
 
-__all__ = ["DuplicateRemoval", "RelationModule"]
+__all__ = ["DuplicateRemoval", "OverlapNetwork", "RelationModule"]

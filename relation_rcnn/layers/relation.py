@@ -1,4 +1,4 @@
-"""The object relation module.
+"""The object relation module, with the numbers of the paper's equations.
 
 Shapes: N objects, of which the first K are keys; H relations; `...` is any batch shape.
 """
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .attention import Attention
-from .geometry import BoxPairs, GeometricWeights, unary_embedding
-from .precision import full_precision
-from .products import Linear
+from ..kernels.products import Linear
+from .float32 import full_precision
+from .geometry import MIN_WEIGHT, relative_embedding, unary_embedding
+from .tiled.attention import MASKED, tiled_attention
+from .tiled.factors import BoxPairs
 
 GEOMETRIES = ("relative", "unary", "none")
 
@@ -29,6 +30,8 @@ class RelationModule(nn.Module):
         geometry: "relative", or the paper's ablations "unary" and "none".
         normalize: standardize the input, the queries and the keys, which bounds the appearance
             logits. Without it, Adam grows them until the geometry no longer counts.
+        tiled: compute the same result several times as fast, in memory that grows with N and
+            not N x K. With False, the equations run as they are written here.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class RelationModule(nn.Module):
         geometry_dim: int = 64,
         geometry: str = "relative",
         normalize: bool = False,
+        tiled: bool = True,
     ) -> None:
         super().__init__()
         if geometry not in GEOMETRIES:
@@ -49,14 +53,12 @@ class RelationModule(nn.Module):
             raise InputError(f"GEOMETRY_DIM ({geometry_dim}) must be a multiple of 8.")
         self.num_relations = num_relations
         self.normalize = normalize
+        self.tiled = tiled
         self.unary = geometry == "unary"
         self.query = Linear(dim, num_relations * key_dim)
         self.key = Linear(dim, num_relations * key_dim)
         self.value = Linear(dim, dim)
         self.geometry = nn.Linear(geometry_dim, num_relations) if geometry == "relative" else None
-        self.init_weights()
-
-    def init_weights(self) -> None:
         for layer in self.children():
             assert isinstance(layer, nn.Linear)
             nn.init.normal_(layer.weight, std=0.01)
@@ -64,32 +66,57 @@ class RelationModule(nn.Module):
         nn.init.zeros_(self.value.weight)
 
     def forward(
-        self, features: Tensor, boxes: Tensor | BoxPairs, hidden: Tensor | None = None
+        self, features: Tensor, boxes: Tensor | BoxPairs, attention_mask: Tensor | None = None
     ) -> Tensor:
         """
         Args:
             features: (..., N, dim).
-            boxes: (..., N, 4) as x1, y1, x2, y2. With `BoxPairs(boxes, K)`, objects after the
-                first K ask but are never attended to.
-            hidden: (..., N, K), True for the pairs that do not relate.
+            boxes: (..., N, 4) as x1, y1, x2, y2; no gradient flows into them. With
+                `BoxPairs(boxes, K)`, objects after the first K are queries but not keys.
+            attention_mask: (..., N, K), True where a query may not attend to a key.
 
-        No gradient flows into `boxes`.
+        Returns:
+            The new features, (..., N, dim).
         """
-        attention, value = self._project(features, boxes, hidden)
+        pairs = boxes if isinstance(boxes, BoxPairs) else BoxPairs(boxes)
+        query, key, value = self._project(features, pairs)
         with full_precision(features):
-            gathered = attention.gather(value)
-        return features + gathered.transpose(-2, -3).flatten(-2).to(features.dtype)
+            if self.tiled:
+                gathered = tiled_attention(query, key, value, self.geometry, pairs, attention_mask)
+            else:
+                weights = self._weights(query, key, pairs.boxes, pairs.key_boxes, attention_mask)
+                gathered = weights @ value  # Eq. 2: f_R = sum over keys of w (W_V f)
+        concatenated = gathered.transpose(-2, -3).flatten(-2)
+        return features + concatenated.to(features.dtype)  # Eq. 6
+
+    def _weights(
+        self,
+        query: Tensor,
+        key: Tensor,
+        query_boxes: Tensor,
+        key_boxes: Tensor,
+        mask: Tensor | None,
+    ) -> Tensor:
+        """The relation weights w, (..., H, N, K)."""
+        logits = query @ key.transpose(-1, -2) / key.shape[-1] ** 0.5  # Eq. 4: w_A
+        if self.geometry is not None:
+            embedding = relative_embedding(query_boxes, key_boxes, self.geometry.in_features)
+            geometric = self.geometry(embedding.to(self.geometry.weight))
+            geometric = geometric.clamp(min=MIN_WEIGHT).movedim(-1, -3)  # Eq. 5: w_G
+            logits = logits + geometric.log()
+        if mask is not None:
+            logits = logits.masked_fill(mask.unsqueeze(-3), MASKED)
+        return logits.softmax(dim=-1).to(query.dtype)  # Eq. 3: w_G exp(w_A), over its sum
 
     def attention(self, features: Tensor, boxes: Tensor | BoxPairs, rows: Tensor) -> Tensor:
         """The weights (H, len(rows), K) with which the objects `rows` of one image attend."""
-        attention, _ = self._project(features, boxes, None)
-        with full_precision(features):
-            return attention.weights(rows)
-
-    def _project(
-        self, features: Tensor, boxes: Tensor | BoxPairs, hidden: Tensor | None
-    ) -> tuple[Attention, Tensor]:
         pairs = boxes if isinstance(boxes, BoxPairs) else BoxPairs(boxes)
+        query, key, _ = self._project(features, pairs)
+        with full_precision(features):
+            return self._weights(query[:, rows], key, pairs.boxes[rows], pairs.key_boxes, None)
+
+    def _project(self, features: Tensor, pairs: BoxPairs) -> tuple[Tensor, Tensor, Tensor]:
+        """W_Q f (..., H, N, d_k), W_K f (..., H, K, d_k) and W_V f (..., H, K, dim / H)."""
         if not torch.jit.is_tracing() and pairs.boxes.shape != (*features.shape[:-1], 4):
             raise InputError(
                 f"Features of shape {tuple(features.shape)} need one box each, "
@@ -100,7 +127,6 @@ class RelationModule(nn.Module):
         if self.unary:
             features = features + unary_embedding(pairs.boxes, features.shape[-1]).to(features)
         keys = features[..., : pairs.num_keys, :]
-        # W_V comes before the weighted sum, which is then H times narrower than in the paper.
         heads, key_dim = self.num_relations, self.key.out_features // self.num_relations
         query, key, value = (
             layer(x).unflatten(-1, (heads, layer.out_features // heads))
@@ -113,9 +139,4 @@ class RelationModule(nn.Module):
         query, key, value = (
             x.to(dtype).transpose(-2, -3).contiguous() for x in (query, key, value)
         )
-        geometry = None
-        if self.geometry is not None:
-            # Near its clamp, the gradient of the geometry needs more digits than bfloat16 has.
-            exact = torch.promote_types(dtype, torch.float32) if torch.is_grad_enabled() else dtype
-            geometry = GeometricWeights.factor(self.geometry, pairs, exact)
-        return Attention(query * key_dim**-0.5, key, geometry, hidden), value
+        return query, key, value

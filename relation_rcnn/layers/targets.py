@@ -19,9 +19,9 @@ def duplicate_targets(
     if not len(gt_boxes) or not len(boxes):
         return scores.new_zeros(len(boxes), len(thresholds))
     overlap, owner = (pairwise_iou(boxes, gt_boxes) * (classes[:, None] == gt_classes)).max(dim=1)
-    standing = scores.argsort(descending=True, stable=True).argsort()[:, None]
+    rank = scores.argsort(descending=True, stable=True).argsort()[:, None]
     fits = (overlap[:, None] > thresholds) & (scores[:, None] > 0)
-    standing = torch.where(fits, standing, len(boxes))
-    best = standing.new_full((len(gt_boxes), len(thresholds)), len(boxes))
-    best.scatter_reduce_(0, owner[:, None].expand_as(standing), standing, "amin")
-    return (fits & (standing == best[owner])).to(scores.dtype)
+    rank = torch.where(fits, rank, len(boxes))
+    best = rank.new_full((len(gt_boxes), len(thresholds)), len(boxes))
+    best.scatter_reduce_(0, owner[:, None].expand_as(rank), rank, "amin")
+    return (fits & (rank == best[owner])).to(scores.dtype)

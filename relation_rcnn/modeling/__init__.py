@@ -1,6 +1,6 @@
 """What Detectron2's registries build. Importing this package registers it."""
 
-from . import anchors, guard  # noqa: F401
+from . import anchors  # noqa: F401
 from .backbones import TimmBackbone
 from .box_head import RelationBoxHead
 from .learned_nms import LearnedNMS

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers import RelationModule
-from ..layers.geometry import BoxPairs, init_local
+from ..layers.geometry import init_local
+from ..layers.tiled.factors import BoxPairs
 
 
 @ROI_BOX_HEAD_REGISTRY.register()

@@ -32,4 +32,6 @@ def _checked_from_config(cls: type, cfg: CfgNode) -> dict[str, Any]:
     return _stock_from_config(cls, cfg)
 
 
-ROIHeads.from_config = classmethod(_checked_from_config)
+def guard_stock_heads() -> None:
+    """Install the check. A second call changes nothing."""
+    ROIHeads.from_config = classmethod(_checked_from_config)

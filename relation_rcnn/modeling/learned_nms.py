@@ -1,6 +1,7 @@
 """Learned NMS: the duplicate removal network as a post-processor, with its losses."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,16 @@ from detectron2.config import CfgNode, configurable
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..layers import DuplicateRemoval
+from ..layers import DuplicateRemoval, OverlapNetwork
 from ..layers.candidates import best_of_each_class, best_of_image
-from ..layers.precision import full_precision
+from ..layers.float32 import full_precision
 from ..layers.predictions import Detections, Predictions
 from ..layers.targets import duplicate_targets
 from ..paths import PORTABLE_NMS
 from .postprocessing import POSTPROCESSOR_REGISTRY, PostProcessor
 
 CORRECT_IOU = 0.5  # a calibrated score is the chance of being correct at this IoU
-# Second guesses at an object score very low, yet they raise AP. Calibrated scores under
+# Lower-ranked boxes on an object score very low, yet they raise AP. Calibrated scores under
 # TAIL are lifted by a root, in order, so that Detectron2's usual cut at 0.05 keeps them.
 TAIL, TAIL_ROOT = 0.1, 6
 EPSILON = 1e-6
@@ -40,6 +41,7 @@ class LearnedNMS(PostProcessor):
         positive_weight: float = 1.0,
         loss_weight: float = 0.02,
         calibrate: bool = True,
+        geometry: str = "overlap",
         pretrained: bool = True,
         score_threshold: float = 0.05,
         detections_per_image: int = 100,
@@ -50,12 +52,16 @@ class LearnedNMS(PostProcessor):
             candidates_per_detection: sets the image's budget, with `detections_per_image`.
             candidates_per_class: if above 0, the paper's candidates and loss scale are used.
             pretrained: start from the packaged portable weights, if the network is their shape.
-            network_options: for `DuplicateRemoval`.
+            geometry: "overlap" for `OverlapNetwork`; any other for the paper's `DuplicateRemoval`.
+            network_options: for that network.
         """
         super().__init__(score_threshold=score_threshold, detections_per_image=detections_per_image)
-        self.network = DuplicateRemoval(
-            feature_dim, num_thresholds=len(iou_thresholds), **network_options
+        network = (
+            OverlapNetwork
+            if geometry == "overlap"
+            else partial(DuplicateRemoval, geometry=geometry)
         )
+        self.network = network(feature_dim, num_thresholds=len(iou_thresholds), **network_options)
         self.iou_thresholds = tuple(iou_thresholds)
         self.candidate_threshold = candidate_threshold
         self.budget = candidates_per_detection * max(detections_per_image, 100)
@@ -100,7 +106,7 @@ class LearnedNMS(PostProcessor):
 
     def rescore(self, predictions: Predictions) -> Detections:
         with full_precision(predictions.scores):
-            candidates, each = self._judge(predictions, self.candidate_threshold)
+            candidates, each = self._score_candidates(predictions, self.candidate_threshold)
             scores = each.mean(dim=1)
             if self.calibration is not None:
                 chance = self._calibrated_logits(scores).sigmoid() * (scores > 0)
@@ -121,7 +127,9 @@ class LearnedNMS(PostProcessor):
             losses["loss_calibration"] = 0.1 * self.loss_weight * calibration / scale
         return losses
 
-    def _judge(self, predictions: Predictions, threshold: float) -> tuple[Detections, Tensor]:
+    def _score_candidates(
+        self, predictions: Predictions, threshold: float
+    ) -> tuple[Detections, Tensor]:
         """The candidates, and s0 * s1 for each of them and each IoU threshold."""
         if self.candidates_per_class:
             candidates = best_of_each_class(predictions, self.candidates_per_class, threshold)
@@ -138,7 +146,7 @@ class LearnedNMS(PostProcessor):
     def _image_losses(
         self, predictions: Predictions, target: Instances, threshold: float
     ) -> Tensor:
-        candidates, each = self._judge(predictions, threshold)
+        candidates, each = self._score_candidates(predictions, threshold)
         truth = target.gt_boxes.tensor, target.gt_classes
         wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))
         hit, miss = (each + EPSILON).log(), (1 - each + EPSILON).log()

@@ -1,4 +1,4 @@
-"""The post-processor registry, and the two hand-made post-processors."""
+"""The post-processor registry, and the two post-processors that learn nothing."""
 
 from typing import Any
 

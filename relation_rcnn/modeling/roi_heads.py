@@ -20,7 +20,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layers.precision import at_least_float32, full_precision
+from ..layers.float32 import at_least_float32, full_precision
 from ..layers.predictions import Detections, Predictions
 from .box_head import RelationBoxHead
 from .postprocessing import PostProcessor, build_postprocessor

@@ -157,8 +157,8 @@ def test_the_command_lists_every_defect_and_fails(tmp_path, capsys):
 
 def test_the_check_does_not_import_torch(tmp_path):
     code = (
-        "import sys; from relation_rcnn.data import load_dataset, report;"
-        "report.summarize(load_dataset(sys.argv[1]));"
+        "import sys; from relation_rcnn.data import load_dataset, summary;"
+        "summary.summarize(load_dataset(sys.argv[1]));"
         "assert not {'torch', 'detectron2'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, build(tmp_path, "coco")], check=True)

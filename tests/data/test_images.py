@@ -5,8 +5,8 @@ from builders import build
 from PIL import Image, ImageOps
 
 from relation_rcnn.data import load_dataset, read_image
-from relation_rcnn.data.drawing import class_color, draw_boxes
 from relation_rcnn.errors import InputError
+from relation_rcnn.outputs.drawing import class_color, draw_boxes
 
 NOISE = np.random.default_rng(0).integers(0, 256, (24, 40, 3), dtype=np.uint8)
 

@@ -5,7 +5,7 @@ from support import ROOT, random_boxes
 from torchvision.ops import box_iou
 
 from benchmarks import authors
-from relation_rcnn.layers import DuplicateRemoval, overlap
+from relation_rcnn.layers import DuplicateRemoval, OverlapNetwork, overlap_cues
 from relation_rcnn.layers.candidates import best_of_each_class, best_of_image
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.layers.targets import duplicate_targets
@@ -20,8 +20,13 @@ def scene(count=60, classes=3, seed=0, dtype=torch.float32):
     return Predictions(*(field.to(dtype) for field in (*fields, torch.tensor([100, 100]))))
 
 
-def trained(**options):
-    network = DuplicateRemoval(8, **options).eval()
+def trained(geometry="overlap", **options):
+    paper = {"dim": 48, "num_relations": 4, "key_dim": 24, "geometry": geometry, "safe_start": True}
+    network = (
+        OverlapNetwork(8, **options)
+        if geometry == "overlap"
+        else DuplicateRemoval(8, **paper | options)
+    ).eval()
     for parameter in network.parameters():
         parameter.data.normal_(std=0.2)
     return network
@@ -30,7 +35,7 @@ def trained(**options):
 def test_matches_the_authors_scores_order_and_targets():
     data = np.load(ROOT / "tests/reference/duplicate_removal.npz")
     data = {key: torch.from_numpy(value) for key, value in data.items()}
-    network = DuplicateRemoval(64, **authors.SETTINGS | {"key_dim": 8})
+    network = DuplicateRemoval(64, key_dim=8)
     own = ("rank", "appearance", "classifier")
     network.load_state_dict(
         {k if k.startswith(own) else f"relation.{k}": v for k, v in data.items() if "." in k}
@@ -67,9 +72,9 @@ def test_one_group_for_the_image_equals_one_for_each_class(geometry, rank):
 @pytest.mark.parametrize("seed", range(3))
 def test_tiled_overlaps_equal_the_plain_formula(monkeypatch, seed):
     candidates = best_of_image(scene(seed=seed), 150, 0.0)
-    whole = overlap.find_overlaps(candidates)
-    monkeypatch.setattr(overlap, "CPU_TILE", 1)
-    torch.testing.assert_close(overlap.find_overlaps(candidates), whole)
+    whole = overlap_cues.find_overlaps(candidates)
+    monkeypatch.setattr(overlap_cues, "CPU_TILE", 1)
+    torch.testing.assert_close(overlap_cues.find_overlaps(candidates), whole)
     boxes, _, classes, _ = candidates.ungrouped()
     above = (box_iou(boxes, boxes) * (classes[:, None] == classes)).tril(-1)
     matrix_nms = (above**2 - above.amax(dim=1) ** 2).amax(dim=1).clamp(min=0)

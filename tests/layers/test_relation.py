@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -6,10 +7,10 @@ import pytest
 import torch
 from support import ROOT, assert_near, random_boxes
 
-from benchmarks import authors
 from relation_rcnn import InputError
 from relation_rcnn.layers import RelationModule
-from relation_rcnn.layers.geometry import BoxPairs, init_local
+from relation_rcnn.layers.geometry import init_local
+from relation_rcnn.layers.tiled.factors import BoxPairs
 
 
 def trained(dim=32, heads=4, seed=0, **options):
@@ -20,10 +21,18 @@ def trained(dim=32, heads=4, seed=0, **options):
     return module
 
 
-def test_matches_the_authors_output():
+def plainly(module, *inputs):
+    """The equations as they are written, with the same parameters."""
+    twin = copy.copy(module)
+    twin.tiled = False
+    return twin(*inputs)
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_matches_the_authors_output(tiled):
     data = np.load(ROOT / "tests/reference/relation_module.npz")
     data = {key: torch.from_numpy(value) for key, value in data.items()}
-    module = RelationModule(64, num_relations=4, key_dim=8)
+    module = RelationModule(64, num_relations=4, key_dim=8, tiled=tiled)
     module.load_state_dict({key: value for key, value in data.items() if "." in key})
     output = module(data["features"], data["boxes"])
     torch.testing.assert_close(output, data["output"], atol=1e-3, rtol=1e-3)
@@ -35,7 +44,7 @@ def test_tiled_form_equals_the_plain_formula_with_its_gradients(count, heads):
     features = torch.randn(count, 32, dtype=torch.double, requires_grad=True)
     outputs = (
         module(features, boxes),
-        authors.relation(module, features, authors.pair_embedding(boxes)),
+        plainly(module, features, boxes),
     )
     torch.testing.assert_close(*outputs)
     inputs = [features, *module.parameters()]
@@ -57,7 +66,7 @@ def test_full_size_products_equal_the_plain_formula_with_its_gradients(
         fast = module(features, boxes)
         with torch.no_grad():
             inferred = module(features, boxes)
-    plain = authors.relation(module, features, authors.pair_embedding(boxes))
+    plain = plainly(module, features, boxes)
     inputs = [features, module.geometry.bias, *(layer.weight for layer in module.children())]
     results = [(y - features, *torch.autograd.grad(y, inputs, direction)) for y in (fast, plain)]
     for found, expected in [*zip(*results), (inferred - features, plain - features)]:
@@ -65,10 +74,12 @@ def test_full_size_products_equal_the_plain_formula_with_its_gradients(
 
 
 @pytest.mark.parametrize("geometry", ["relative", "none"])
-def test_a_batch_with_hidden_pairs_equals_its_groups_with_its_gradients(geometry):
+def test_a_batch_with_an_attention_mask_equals_its_groups_with_its_gradients(geometry):
     module, boxes = trained(geometry=geometry), random_boxes(600).double().view(3, 200, 4)
     features, group = torch.randn(3, 200, 32).double(), torch.arange(600).view(3, 200) // 50
-    together = module(features, boxes, group[..., None] != group[:, None]).flatten(0, 1)
+    mask = group[..., None] != group[:, None]
+    together = module(features, boxes, mask).flatten(0, 1)
+    torch.testing.assert_close(together, plainly(module, features, boxes, mask).flatten(0, 1))
     alone = torch.cat([*map(module, features.view(12, 50, 32), boxes.view(12, 50, 4))])
     torch.testing.assert_close(together, alone)
     parameters = list(module.parameters())

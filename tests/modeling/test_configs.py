@@ -4,7 +4,7 @@ from detectron2.modeling import build_model
 from support import CONFIGS, NARROW, config, example, losses_of, seeded_model
 
 from relation_rcnn import InputError
-from relation_rcnn.engine.speed import accelerate
+from relation_rcnn.speed import accelerate
 
 FILES = sorted(path for path in CONFIGS.rglob("*.yaml") if path.name != "base.yaml")
 BOXES_ONLY = {"MODEL.MASK_ON": False, "MODEL.KEYPOINT_ON": False}  # test_family.py has the rest

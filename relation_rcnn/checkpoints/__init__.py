@@ -1,0 +1,1 @@
+"""Stored models: their format, safe loading, settings, and building a model from them."""

@@ -1,0 +1,37 @@
+"""From settings to a model that is ready for inference."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN, build_model
+
+from ..errors import InputError
+from .settings import Settings
+from .weights import load_for_inference
+
+
+class Loaded(NamedTuple):
+    cfg: CfgNode
+    model: GeneralizedRCNN
+    class_names: list[str]
+
+
+def load_model(settings: Settings, class_names: Sequence[str] | None = None) -> Loaded:
+    """Build the model and load its checkpoint. Class names, given or stored, set NUM_CLASSES."""
+    cfg, checkpoint = settings.cfg, settings.checkpoint
+    if checkpoint is None:
+        raise InputError(
+            "The config names no checkpoint, so every layer is random: pass --weights."
+        )
+    names = list(class_names or checkpoint.class_names or [])
+    if names and checkpoint.num_classes not in (None, len(names)):
+        raise InputError(
+            f"{checkpoint.path} has {checkpoint.num_classes} classes (in "
+            f"roi_heads.box_predictor.cls_score), but {len(names)} class names were given."
+        )
+    if names:
+        settings.fit("MODEL.ROI_HEADS.NUM_CLASSES", len(names))
+    model = build_model(cfg).eval()
+    load_for_inference(model, checkpoint)
+    return Loaded(cfg, model, names or [str(i) for i in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])

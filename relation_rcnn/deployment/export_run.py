@@ -1,0 +1,138 @@
+"""Writing a detector as one ONNX file, which is checked against PyTorch first."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Instances
+
+from ..checkpoints.building import load_model
+from ..checkpoints.settings import Settings
+from ..data import read_image
+from ..data.named_splits import Datasets
+from ..errors import InputError
+from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
+from ..outputs.writing import atomic_write
+from ..paths import SAMPLE_IMAGE
+from .onnx_graph import OPSET, WholeDetector
+
+logger = logging.getLogger(__name__)
+
+TRACE_SIZE, CHECK_SIZES = (480, 360), [(333, 517), (901, 400)]  # width, height
+
+
+def export(
+    config_file: str | None,
+    weights: str | None,
+    output: Path,
+    opts: Sequence[Any] = (),
+    class_names: list[str] | None = None,
+) -> None:
+    require_onnx()
+    import onnx
+
+    if output.suffix.lower() != ".onnx":
+        raise InputError(f"--output is {output}; it must be a file name that ends in .onnx.")
+    settings = Settings.for_weights(config_file, weights, [*opts, "MODEL.DEVICE", "cpu"])
+    cfg, model, names = load_model(settings, class_names)
+    _refuse_unexportable(cfg)
+    photo = Datasets(cfg).to_score()[0].records[0]["file_name"] if cfg.DATASETS.ROOT else None
+    image = read_image(photo or SAMPLE_IMAGE)
+    detector = WholeDetector(cfg, model).eval().requires_grad_(False)
+
+    graph = onnx.load_from_string(_trace(detector, cv2.resize(image, TRACE_SIZE)))
+    onnx.helper.set_model_props(graph, _metadata(cfg, names))
+    onnx.checker.check_model(graph)
+    content = graph.SerializeToString()
+    backend = OnnxBackend(content, "The exported graph")
+    compared = 0
+    for size in CHECK_SIZES:
+        resized = cv2.resize(image, size)
+        expected = detector(torch.from_numpy(resized))
+        if not _agree(backend.run([resized])[0], *expected):
+            raise InputError(
+                f"The exported graph disagrees with PyTorch on a {size[0]} x {size[1]} image, so "
+                "nothing was written. A part of this model probably fixes the image's size."
+            )
+        compared += len(expected[0])
+    with atomic_write(output) as file:
+        file.write(content)
+    verdict = (
+        f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
+        if compared
+        else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
+    )
+    logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+
+
+def _refuse_unexportable(cfg: CfgNode) -> None:
+    model = cfg.MODEL
+    reasons = {
+        "it has NMS after the box head; set MODEL.ROI_HEADS.NAME RelationROIHeads and "
+        "MODEL.POSTPROCESSOR.NAME LearnedNMS": model.POSTPROCESSOR.NAME != "LearnedNMS",
+        "the file holds boxes only; set MODEL.MASK_ON False": model.MASK_ON,
+        "the file holds boxes only; set MODEL.KEYPOINT_ON False": model.KEYPOINT_ON,
+        "it has deformable convolutions": any(model.RESNETS.DEFORM_ON_PER_STAGE),
+        "it uses test-time augmentation; set TEST.AUG.ENABLED False": cfg.TEST.AUG.ENABLED,
+        "MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS must be 0": (
+            model.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS > 0
+        ),
+    }
+    if found := [reason for reason, holds in reasons.items() if holds]:
+        raise InputError("\n  ".join(["This model cannot be exported:", *found]))
+
+
+def _trace(detector: WholeDetector, image: np.ndarray) -> bytes:
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # the check at other sizes tests what they warn of
+        torch.onnx.export(
+            detector,
+            (torch.from_numpy(image),),
+            file,
+            input_names=[INPUT],
+            output_names=OUTPUTS,
+            dynamic_axes={INPUT: {0: "height", 1: "width"}}
+            | {name: {0: "detections"} for name in OUTPUTS},
+            opset_version=OPSET,
+            dynamo=False,  # torch.export stops at Detectron2's data-dependent branches
+        )
+    return file.getvalue()
+
+
+def _metadata(cfg: CfgNode, class_names: list[str]) -> dict[str, str]:
+    preprocessing = {
+        "input": "uint8, height x width x 3, BGR; the graph does all that follows",
+        "short_side": cfg.INPUT.MIN_SIZE_TEST,
+        "max_long_side": cfg.INPUT.MAX_SIZE_TEST,
+        "channel_order": cfg.INPUT.FORMAT,
+        "pixel_mean": list(cfg.MODEL.PIXEL_MEAN),
+        "pixel_std": list(cfg.MODEL.PIXEL_STD),
+    }
+    return {
+        "class_names": json.dumps(class_names),
+        "preprocessing": json.dumps(preprocessing),
+        "score_threshold": str(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST),
+        "detections_per_image": str(cfg.TEST.DETECTIONS_PER_IMAGE),
+    }
+
+
+def _agree(
+    found: Instances, boxes: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor
+) -> bool:
+    """Rounding can swap near ties, so nine detections in ten must have a twin."""
+    twins = (
+        (torch.cdist(boxes, found.pred_boxes.tensor, p=float("inf")) < 1)
+        & ((scores[:, None] - found.scores).abs() < 0.02)
+        & (classes[:, None] == found.pred_classes)
+    )
+    most = max(len(boxes), len(found))
+    return int(twins.any(dim=1).sum()) >= 0.9 * most - (most > 3)

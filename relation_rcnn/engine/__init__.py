@@ -1,1 +1,0 @@
-"""Training, inference, checkpoints and export: what the scripts and the command call."""

@@ -1,0 +1,135 @@
+"""Scoring detections with Detectron2's COCO evaluator."""
+
+import contextlib
+import io
+import logging
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
+from detectron2.structures import Instances
+from detectron2.utils import comm
+
+from ..data import read_image
+from ..data.named_splits import Split
+from ..errors import InputError
+from ..inference.detector import Detector
+from ..outputs.console import progress
+
+logger = logging.getLogger(__name__)
+
+FIELDS = {"segm": "segmentation", "keypoints": "keypoints"}  # what each task needs labelled
+Results = dict[str, dict[str, float]]
+
+
+class Evaluator(COCOEvaluator):
+    """Scores a model on a split's classes that it knows, matching them by name."""
+
+    def __init__(
+        self, cfg: CfgNode, split: Split, class_names: list[str], output: Path | None = None
+    ) -> None:
+        shared = [name for name in split.classes if name in class_names]
+        if not shared:
+            raise InputError(
+                f"The model and {split.label} have no class name in common.\n"
+                f"  Model: {', '.join(class_names)}\n  Data: {', '.join(split.classes)}"
+            )
+        if unknown := [name for name in split.classes if name not in shared]:
+            logger.info("Not scored, since the model lacks these classes: %s", ", ".join(unknown))
+        if not split.records:
+            raise InputError(f"{split.label} has no images.")
+        self.split = split.with_classes(shared)
+        self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in class_names])
+        wanted = {"segm": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
+        limit = cfg.TEST.DETECTIONS_PER_IMAGE
+        super().__init__(
+            self.split.register(),
+            tasks=[
+                "bbox",
+                *(task for task, on in wanted.items() if on and self.split.has(FIELDS[task])),
+            ],
+            output_dir=str(output) if output and self.split.catalog_name else None,
+            max_dets_per_image=limit if limit > 100 else None,
+            use_fast_impl=has_compiled_evaluator(),
+            kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
+        )
+        self.results: Results = {}
+        self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id
+        self.curves: dict[str, Any] = {}  # COCOeval's precision array for each task
+
+    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        """Take the detections of the split's classes, numbered as in the split."""
+        for record, output in zip(inputs, outputs):
+            found = output["instances"].to("cpu")
+            found.pred_classes = self._index[found.pred_classes]
+            super().process([record], [{"instances": found[found.pred_classes >= 0]}])
+
+    def evaluate(self, img_ids: Any = None) -> Results:
+        self.results = dict(super().evaluate(img_ids))
+        return self.results
+
+    def _eval_predictions(self, predictions: list[dict[str, Any]], img_ids: Any = None) -> None:
+        self.detections = {
+            image["image_id"]: [
+                {"bbox": d["bbox"], "score": d["score"], "class": d["category_id"]}
+                for d in image["instances"]
+            ]
+            for image in predictions
+        }
+        super()._eval_predictions(predictions, img_ids)
+
+    def _derive_coco_results(
+        self, coco_eval: Any, iou_type: str, class_names: list[str] | None = None
+    ) -> dict[str, float]:
+        results = super()._derive_coco_results(coco_eval, iou_type, class_names)
+        if coco_eval is None:  # no detections at all is a score of 0, not an unknown one
+            self.curves.pop(iou_type, None)
+            return dict.fromkeys(results, 0.0)
+        self.curves[iou_type] = coco_eval.eval["precision"]
+        return results
+
+
+def score(
+    evaluator: DatasetEvaluator, detections: Iterable[tuple[dict[str, Any], Instances]]
+) -> Results:
+    """The evaluator's dictionary for pairs of a record and its detections."""
+    evaluator.reset()
+    for record, found in detections:
+        evaluator.process([record], [{"instances": found}])
+    with contextlib.redirect_stdout(io.StringIO()):
+        return dict(evaluator.evaluate() or {})
+
+
+def score_detector(evaluator: DatasetEvaluator, detector: Detector, split: Split) -> Results:
+    """As `score`, on a split's images. Each process detects on its share of them."""
+    records = split.records[comm.get_rank() :: comm.get_world_size()]
+    stream = detector.stream(records, lambda record: read_image(record["file_name"]))
+    bar = progress(stream, total=len(records), desc=split.label, unit="image", leave=False)
+    return score(evaluator, ((record, found) for record, _, found in bar))
+
+
+def box_ap(results: Results) -> float:
+    ap = results.get("bbox", {}).get("AP", math.nan)
+    return ap if math.isfinite(ap) else 0.0
+
+
+def summary(results: Results) -> str:
+    """Each task's AP, AP50 and AP75 on one line."""
+    keys = "AP", "AP50", "AP75"
+    return "; ".join(
+        f"{task} " + ", ".join(f"{key} {values[key]:.1f}" for key in keys if key in values)
+        for task, values in results.items()
+        if isinstance(values, dict)
+    )
+
+
+def has_compiled_evaluator() -> bool:
+    try:
+        from detectron2 import _C
+    except ImportError:
+        return False
+    return hasattr(_C, "COCOevalEvaluateImages")

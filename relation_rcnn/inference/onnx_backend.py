@@ -1,0 +1,75 @@
+"""Running an exported detector with ONNX Runtime."""
+
+import json
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, Instances
+
+from ..checkpoints.settings import Settings
+from ..errors import InputError
+
+INPUT, OUTPUTS = "image", ["boxes", "scores", "classes"]
+
+
+def require_onnx() -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("ONNX files need two more packages: pip install onnx onnxruntime")
+
+
+def exported_config(weights: str, config_file: str | None, opts: Sequence[Any]) -> CfgNode:
+    """An exported model is fixed, so its config can only name data and an output folder."""
+    settings = Settings(None, opts)
+    fixed = [key for key in settings.overrides if not key.startswith(("DATASETS.", "OUTPUT_DIR"))]
+    if config_file or fixed:
+        setting = config_file or fixed[0]
+        raise InputError(f"{setting} cannot change {weights}: pass it to `export` instead.")
+    return settings.cfg
+
+
+class OnnxBackend:
+    batch_size = 1
+
+    def __init__(self, model: bytes, name: str) -> None:
+        """From bytes, so that the model cannot name other files to read."""
+        require_onnx()
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.intra_op_num_threads = torch.get_num_threads()
+        available = onnxruntime.get_available_providers()
+        local = [p for p in ("CUDAExecutionProvider", "CPUExecutionProvider") if p in available]
+        try:
+            self._session = onnxruntime.InferenceSession(model, options, providers=local)
+            metadata = self._session.get_modelmeta().custom_metadata_map
+            self.class_names: list[str] = json.loads(metadata["class_names"])
+            self.detections_per_image = int(metadata["detections_per_image"])
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(f"{name} is damaged, or not from `relation-rcnn export`.") from error
+
+    @classmethod
+    def from_file(cls, path: str) -> "OnnxBackend":
+        if not Path(path).is_file():
+            raise InputError(f"The model {path} does not exist.")
+        return cls(Path(path).read_bytes(), path)
+
+    def prepare(self, image: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(image, dtype=np.uint8)
+
+    def run(self, inputs: list[np.ndarray]) -> list[Instances]:
+        results = []
+        for image in inputs:
+            outputs = self._session.run(OUTPUTS, {INPUT: image})
+            boxes, scores, classes = map(torch.from_numpy, outputs)
+            fields = {"pred_boxes": Boxes(boxes), "scores": scores, "pred_classes": classes}
+            results.append(Instances(image.shape[:2], **fields))
+        return results
+
+    def lower_threshold(self, score: float) -> None:
+        """The graph's own threshold is fixed at export."""

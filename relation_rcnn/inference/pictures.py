@@ -1,0 +1,167 @@
+"""The pictures that `predict` draws: detections, NMS beside learned NMS, and relations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from detectron2.data.datasets.builtin_meta import (
+    COCO_PERSON_KEYPOINT_NAMES,
+    KEYPOINT_CONNECTION_RULES,
+)
+from detectron2.structures import Instances
+from torchvision.ops import nms
+
+from ..errors import InputError
+from ..layers import RelationModule
+from ..modeling import NMS
+from ..modeling.roi_heads import to_instances
+from ..outputs.drawing import class_color, draw_boxes
+from ..outputs.panels import grid, thumbnail, title_bar
+from .detector import Detector
+from .torch_backend import TorchBackend
+
+PANELS = 12  # detections whose relations are drawn
+PANEL_SIDE = 560
+RELATED = 3  # boxes drawn for each of them
+KEYPOINT_THRESHOLD = 0.05  # as in Detectron2's visualizer
+LIMBS = [
+    [COCO_PERSON_KEYPOINT_NAMES.index(name) for name in rule[:2]]
+    for rule in KEYPOINT_CONNECTION_RULES
+]
+
+
+def draw_detections(image: np.ndarray, found: Instances, class_names: list[str]) -> np.ndarray:
+    classes = found.pred_classes.tolist()
+    image = image.copy()
+    if found.has("pred_masks"):
+        for mask, index in zip(found.pred_masks.numpy(), classes):
+            image[mask] = image[mask] // 2 + np.array(class_color(index), np.uint8) // 2
+    if found.has("pred_keypoints"):
+        for points, index in zip(found.pred_keypoints.numpy(), classes):
+            _draw_keypoints(image, points, class_color(index))
+    labels = [f"{class_names[i]} {score:.0%}" for i, score in zip(classes, found.scores.tolist())]
+    return draw_boxes(image, found.pred_boxes.tensor.numpy(), labels, classes)
+
+
+def _draw_keypoints(image: np.ndarray, points: np.ndarray, color: tuple[int, int, int]) -> None:
+    width = max(round(max(image.shape) / 400), 1)
+    seen = {i: (round(x), round(y)) for i, (x, y, s) in enumerate(points) if s > KEYPOINT_THRESHOLD}
+    for start, end in LIMBS if len(points) == len(COCO_PERSON_KEYPOINT_NAMES) else []:
+        if start in seen and end in seen:
+            cv2.line(image, seen[start], seen[end], color, width, cv2.LINE_AA)
+    for point in seen.values():
+        cv2.circle(image, point, width + 1, (255, 255, 255), -1, cv2.LINE_AA)
+
+
+class Pictures:
+    """Plans an image's pictures from what the model has just computed for it.
+
+    Args:
+        select: keeps the detections to show.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        select: Callable[[Instances], Instances],
+        *,
+        show_relations: bool,
+        compare: bool,
+    ) -> None:
+        self.select = select
+        self._names = detector.class_names
+        self._nms = self._relation = None
+        self._seen: dict[str, Any] = {}
+        if not (show_relations or compare):
+            return
+        cfg, backend = detector.cfg, detector.backend
+        heads = (
+            getattr(backend.model, "roi_heads", None) if isinstance(backend, TorchBackend) else None
+        )
+        if heads is None or not hasattr(heads, "postprocessor"):
+            raise InputError(
+                "--show-relations and --compare need a PyTorch checkpoint, RelationROIHeads "
+                "and no test-time augmentation."
+            )
+        assert isinstance(backend, TorchBackend)
+        backend.batch_size, self._context = 1, backend.context
+        self._watch("heads", heads)
+        self._watch("postprocessor", heads.postprocessor)
+        if compare:
+            if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS":
+                raise InputError("--compare needs MODEL.POSTPROCESSOR.NAME LearnedNMS.")
+            self._nms = NMS(cfg)
+        if show_relations:
+            modules = [m for m in heads.box_head.modules() if isinstance(m, RelationModule)]
+            if not modules:
+                raise InputError("--show-relations needs MODEL.ROI_BOX_HEAD.NAME RelationBoxHead.")
+            self._relation = modules[-1]
+            self._watch("relation", self._relation)
+
+    def plan(
+        self, image: np.ndarray, found: Instances, *, fixed_size: bool = False
+    ) -> dict[str, Callable[[], np.ndarray]]:
+        """For each suffix of a file's name, a function that draws it and may run on any thread."""
+        plans: dict[str, Callable[[], np.ndarray]] = {}
+        plans[""] = partial(draw_detections, image, found, self._names)
+        if self._nms is not None:
+            (predictions,), _ = self._seen["postprocessor"]
+            greedy = self.select(self._on(image, self._nms(predictions)))
+            plans[".compare"] = partial(self._side_by_side, image, greedy, found)
+        if self._relation is not None:
+            count = PANELS if fixed_size else None
+            plans[".relations"] = partial(_relation_panels, image, self._related(image), count)
+        return plans
+
+    def _watch(self, name: str, module: torch.nn.Module) -> None:
+        module.register_forward_hook(lambda _, args, out: self._seen.update({name: (args, out)}))
+
+    def _scale(self, image: np.ndarray) -> torch.Tensor:
+        height, width = self._seen["heads"][0][0].image_sizes[0]
+        return torch.tensor([image.shape[1] / width, image.shape[0] / height] * 2)
+
+    def _on(self, image: np.ndarray, detections: Any) -> Instances:
+        boxes = detections.boxes.cpu() * self._scale(image)
+        found = to_instances(detections._replace(boxes=boxes), image.shape[:2])
+        found.rows = detections.rows
+        return found
+
+    def _side_by_side(self, image: np.ndarray, greedy: Instances, learned: Instances) -> np.ndarray:
+        panels = []
+        for title, found in (("NMS", greedy), ("Learned NMS", learned)):
+            width = image.shape[1]
+            bar = title_bar(f"{title}, boxes: {len(found)}", width, max(width / 700, 0.4))
+            panels.append(np.vstack([bar, draw_detections(image, found, self._names)]))
+        return np.hstack(panels)
+
+    def _related(self, image: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
+        """For each detection: its box, then the distinct boxes that it attended to most."""
+        assert self._relation is not None
+        found = self.select(self._on(image, self._seen["postprocessor"][1]))[:PANELS]
+        features, pairs = self._seen["relation"][0]
+        with self._context():
+            weights = self._relation.attention(features, pairs, found.rows.to(features.device))
+        proposals = pairs.boxes.cpu() * self._scale(image)
+        related = []
+        for index, weight in enumerate(weights.float().amax(dim=0).cpu()):
+            one = found[index]
+            weight[one.rows] = 2  # its own proposal wins the NMS, and takes its duplicates with it
+            best = nms(proposals, weight, 0.5)[1 : 1 + RELATED]
+            labels = [f"{self._names[one.pred_classes.item()]} {one.scores.item():.0%}"]
+            labels += [f"attention {value:.2f}" for value in weight[best].tolist()]
+            related.append((torch.cat([one.pred_boxes.tensor, proposals[best]]).numpy(), labels))
+        return related
+
+
+def _relation_panels(
+    image: np.ndarray, related: list[tuple[np.ndarray, list[str]]], count: int | None
+) -> np.ndarray:
+    small, scale = thumbnail(image, PANEL_SIDE)
+    panels = [
+        draw_boxes(small, boxes * scale, labels, [0] + [1] * (len(boxes) - 1))
+        for boxes, labels in related
+    ]
+    return grid(panels or [small], count)

@@ -1,0 +1,1 @@
+"""The relation module's equations in an order that is fast, and linear in memory."""

@@ -1,0 +1,1 @@
+"""What the commands write: run folders, files, pictures and the console."""

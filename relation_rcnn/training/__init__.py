@@ -1,0 +1,1 @@
+"""Training: the trainer, its step, hooks and solver, and starting several processes."""

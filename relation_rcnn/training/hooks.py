@@ -1,0 +1,110 @@
+"""What happens between training steps."""
+
+import copy
+import logging
+import math
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.engine import HookBase, hooks
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from torch import nn
+
+from ..data.named_splits import Split
+from ..evaluation.evaluator import Results, box_ap, score_detector, summary
+from ..inference.detector import Detector
+from ..outputs.console import progress
+
+logger = logging.getLogger(__name__)
+
+
+class Validation(HookBase):
+    """Scores the model every TEST.EVAL_PERIOD steps and at the end. The trainer acts on the result.
+
+    Attributes:
+        evaluators: each validation split with its evaluator.
+        step: the step after which it last validated.
+        results: what the first evaluator gave then.
+        improved: whether that box AP was the best so far.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        model: nn.Module,
+        class_names: list[str],
+        evaluators: list[tuple[Split, DatasetEvaluator]],
+    ) -> None:
+        self.cfg, self.model, self.class_names = cfg, model, class_names
+        self.evaluators = evaluators
+        self.step: int | None = None
+        self.results: Results = {}
+        self.improved = False
+        self.best = -1.0
+        self.since_best = 0
+
+    @property
+    def stalled(self) -> bool:
+        """Whether SOLVER.PATIENCE validations have passed with no gain."""
+        return 0 < self.cfg.SOLVER.PATIENCE <= self.since_best
+
+    def after_step(self) -> None:
+        storage, period = get_event_storage(), self.cfg.TEST.EVAL_PERIOD
+        done = storage.iter + 1
+        due = done == self.cfg.SOLVER.MAX_ITER or (period > 0 and done % period == 0)
+        if not (due and self.evaluators):
+            return
+        self.results = self._score(done)
+        scalars = flatten_results_dict(self.results)
+        finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
+        storage.put_scalars(**finite, smoothing_hint=False)
+        ap = comm.all_gather(box_ap(self.results))[0]
+        self.step, self.improved = storage.iter, ap > self.best
+        if self.improved:
+            self.best, self.since_best = ap, 0
+        elif self.best > 0:  # a model that finds nothing yet has not stalled
+            self.since_best += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "since_best": self.since_best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.since_best = state["best"], state["since_best"]
+
+    def _score(self, done: int) -> Results:
+        detector = Detector.from_model(self.cfg, copy.deepcopy(self.model), self.class_names)
+        results = []
+        for split, evaluator in self.evaluators:
+            results.append(score_detector(evaluator, detector, split))
+            logger.info("Step %d, %s: %s", done, split.label, summary(results[-1]))
+        return results[0]
+
+
+class LRScheduler(hooks.LRScheduler):
+    """Logs the rate that SOLVER.BASE_LR sets, not that of the backbone's larger group."""
+
+    def __init__(self, base_rate: float) -> None:
+        super().__init__()
+        self._base_rate = base_rate
+
+    def before_train(self) -> None:
+        super().before_train()
+        gaps = [abs(rate - self._base_rate) for rate in self.scheduler.base_lrs]
+        self._best_param_group_id = gaps.index(min(gaps))
+
+
+class ProgressBar(HookBase):
+    def before_train(self) -> None:
+        trainer = self.trainer
+        self.bar = progress(initial=trainer.start_iter, total=trainer.max_iter, unit="step")
+
+    def after_step(self) -> None:
+        loss = self.trainer.storage.history("total_loss").median(20)
+        self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        self.bar.update()
+
+    def after_train(self) -> None:
+        self.bar.close()

@@ -1,0 +1,53 @@
+"""Turns a dataset record into a training example."""
+
+import copy
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetMapper
+from detectron2.data import transforms as T
+from detectron2.data.detection_utils import check_image_size
+from fvcore.transforms import Transform
+
+from ..data import read_image
+
+
+class Recolor(T.Augmentation):
+    """Scales brightness and saturation, each by up to `strength` either way, in one pass."""
+
+    def __init__(self, strength: float) -> None:
+        self._init(locals())
+
+    def get_transform(self, image: np.ndarray) -> Transform:
+        brightness, saturation = 1 + np.random.uniform(-self.strength, self.strength, 2)
+        matrix = brightness * (saturation * np.eye(3) + (1 - saturation) / 3)
+        return T.ColorTransform(lambda pixels: cv2.transform(np.ascontiguousarray(pixels), matrix))
+
+
+class TrainingMapper(DatasetMapper):
+    """The stock mapper, with the project's image reader and two more augmentations.
+
+    Windows of one size also keep every step at one shape, for which kernels are built once.
+    """
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
+        options = super().from_config(cfg, is_train)
+        if side := cfg.INPUT.TRAIN_WINDOW:
+            options["augmentations"].append(T.FixedSizeCrop((side, side)))
+        if cfg.INPUT.COLOR_JITTER:
+            options["augmentations"].append(Recolor(cfg.INPUT.COLOR_JITTER))
+        return options
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        record = copy.deepcopy(record)
+        image = read_image(record["file_name"])
+        check_image_size(record, image)
+        example = T.AugInput(image[:, :, ::-1] if self.image_format == "RGB" else image)
+        transforms = self.augmentations(example)
+        record["image"] = torch.from_numpy(example.image.transpose(2, 0, 1).copy())
+        self._transform_annotations(record, transforms, example.image.shape[:2])
+        return record

@@ -1,0 +1,71 @@
+"""One training step, in mixed precision on whatever device has it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from torch import nn
+
+from ..speed import autocast
+
+
+class MixedPrecisionStep:
+    """Does the work of `SimpleTrainer` and of the CUDA-only `AMPTrainer`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data_loader: Iterable[Any],
+        optimizer: torch.optim.Optimizer,
+        *,
+        precision: torch.dtype,
+        max_grad_norm: float,
+    ) -> None:
+        self.model = model.train()
+        self.data_loader = data_loader
+        self.optimizer = optimizer
+        self.precision = precision
+        self.max_grad_norm = max_grad_norm or math.inf
+        self.device = next(model.parameters()).device
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == torch.float16)
+        self._batches: Any = None  # started late, so that workers inherit the signal handlers
+
+    def run_step(self) -> None:
+        """Raises FloatingPointError, with the weights unchanged, if the step is not finite."""
+        if self._batches is None:
+            self._batches = iter(self.data_loader)
+        batch = next(self._batches)
+        with autocast(self.device, self.precision):
+            losses = self.model(batch)
+        values = torch.stack([loss.float() for loss in losses.values()])
+        self.optimizer.zero_grad()
+        self.scaler.scale(values.sum()).backward()
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.max_grad_norm, foreach=True)
+
+        values = values.detach()
+        if comm.get_world_size() > 1:
+            dist.all_reduce(values)
+        metrics = dict(zip(losses, (values / comm.get_world_size()).tolist()))
+        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
+        if broken or not (self.scaler.is_enabled() or norm.isfinite()):
+            raise FloatingPointError(f"{', '.join(broken) or 'the gradient'} is not finite")
+        get_event_storage().put_scalars(total_loss=sum(metrics.values()), **metrics)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        for parameter, moments in self.optimizer.state.items():
+            for name, value in moments.items():  # fused kernels assume the parameter's layout
+                if isinstance(value, torch.Tensor) and value.dim() == 4:
+                    moments[name] = torch.empty_like(parameter).copy_(value)
+        if state.get("scaler"):
+            self.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,117 @@
+"""A whole training run: from what the user typed to a folder of results."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+from detectron2.utils import comm
+
+from ..checkpoints.settings import Settings
+from ..errors import InputError
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.plots import write_reports, write_training_curves
+from ..outputs.console import log_file
+from ..outputs.writing import write_json
+from ..seeding import seeded
+from .solver import default_epochs, fit_schedule
+from .trainer import Trainer
+from .training_data import TrainingData
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config_file: str | None = None,
+    weights: str | None = None,
+    opts: Sequence[Any] = (),
+    *,
+    epochs: float | None = None,
+    resume: bool = False,
+    trainer_class: type[Trainer] = Trainer,
+) -> None:
+    """Train on the data that the config names, into its OUTPUT_DIR."""
+    settings = Settings.for_training(config_file, weights, opts, resume)
+    start, resumed = settings.checkpoint, settings.resumed
+    _check_processes(settings.cfg)
+    data = _open_data(settings)
+    if epochs is None and not (config_file or resumed or "SOLVER.MAX_ITER" in settings.overrides):
+        epochs = default_epochs(data.num_images, settings.cfg.SOLVER.IMS_PER_BATCH)
+    fit_schedule(settings, data.num_images, epochs)
+    cfg = DefaultTrainer.auto_scale_workers(settings.cfg, comm.get_world_size())
+    output = Path(cfg.OUTPUT_DIR)
+
+    step = start.extra.get("iteration", -1) + 1 if start and resumed else 0
+    if step >= cfg.SOLVER.MAX_ITER:
+        logger.info("The run in %s is finished. Raise --epochs to train it further.", output)
+        return
+    comm.synchronize()  # every process has looked at the folder before one writes to it
+    seed = None if cfg.SEED < 0 else cfg.SEED + comm.get_rank() + 1000 * step
+    with seeded(seed), _cudnn_benchmark(cfg.CUDNN_BENCHMARK), log_file(output):
+        if comm.is_main_process() and not resumed:
+            (output / "metrics.json").unlink(missing_ok=True)
+        trainer = trainer_class(cfg, data)
+        trainer.load(start, resume=resumed)
+        if comm.is_main_process():
+            (output / "config.yaml").write_text(cfg.dump(), encoding="utf-8")
+        trainer.train()
+        if comm.is_main_process():
+            _report(trainer)
+
+
+def _check_processes(cfg: CfgNode) -> None:
+    processes = comm.get_world_size()
+    if cfg.SOLVER.IMS_PER_BATCH < 1 or cfg.SOLVER.IMS_PER_BATCH % processes:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH ({cfg.SOLVER.IMS_PER_BATCH}) must be a positive multiple of "
+            f"the number of processes ({processes})."
+        )
+    if cfg.MODEL.DEVICE == "cpu" and processes > 1 and torch.cuda.is_available():
+        raise InputError('To train on several CPU processes here, set CUDA_VISIBLE_DEVICES="".')
+
+
+def _open_data(settings: Settings) -> TrainingData:
+    """Read the data, and fit the model's settings to it."""
+    cfg = settings.cfg
+    if cfg.DATASETS.ROOT:  # so that the run resumes from any folder
+        settings.require("DATASETS.ROOT", os.path.abspath(cfg.DATASETS.ROOT))
+    data = TrainingData.open(cfg)
+    splits = data.train + data.validation
+    sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits)
+    logger.info("Images: %s. Classes: %d.", sizes, len(data.class_names))
+
+    settings.require("MODEL.ROI_HEADS.NUM_CLASSES", len(data.class_names))
+    if cfg.MODEL.KEYPOINT_ON and (keypoints := data.train[0].keypoint_names):
+        settings.require("MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS", len(keypoints))
+    masks = (b.get("segmentation") for s in data.train for b in s.objects if not b.get("iscrowd"))
+    if any(isinstance(mask, dict) for mask in masks):  # run-length codes
+        settings.require("INPUT.MASK_FORMAT", "bitmask")
+    settings.fit_to_crowds(max(split.most_objects for split in splits))
+    return data
+
+
+@contextmanager
+def _cudnn_benchmark(enabled: bool) -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def _report(trainer: Trainer) -> None:
+    write_training_curves(trainer.output)
+    evaluators = [evaluator for _, evaluator in trainer.validation.evaluators]
+    if not evaluators:
+        logger.info("Wrote model_final.pth and the reports to %s", trainer.output)
+        return
+    if all(isinstance(evaluator, Evaluator) for evaluator in evaluators):
+        write_reports(trainer.output, evaluators)
+    else:
+        write_json(trainer.output / "results.json", trainer.validation.results)
+    logger.info("Wrote model_best.pth, model_final.pth and the reports to %s", trainer.output)

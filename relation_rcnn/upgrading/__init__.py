@@ -1,0 +1,1 @@
+"""Fitting the learned parts to a frozen detector."""

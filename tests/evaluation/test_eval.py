@@ -1,0 +1,59 @@
+import json
+
+import pytest
+from support import NARROW, STOCK, config, results_in, run, save_as_zoo, seeded_model, write_shapes
+
+from relation_rcnn.evaluation.plots import confusion_matrix
+
+
+def ap(folder):
+    return results_in(folder)["bbox"]["AP"]
+
+
+def test_eval_repeats_the_result_and_leaves_the_run_alone(trained, shapes):
+    before = (trained / "results.json").stat().st_mtime_ns
+    assert (
+        run("eval", "--data", shapes, "--weights", trained / "model_final.pth", "--output", trained)
+        == 0
+    )
+    assert ap(trained / "eval") == pytest.approx(ap(trained), abs=0.01)
+    assert (trained / "results.json").stat().st_mtime_ns == before
+
+
+def test_eval_matches_classes_by_name(trained, tmp_path, capsys):
+    data = write_shapes(tmp_path / "data")
+    for file in data.glob("*/*.json"):
+        content = json.loads(file.read_text())
+        for item, key in [(c, "id") for c in content["categories"]] + [
+            (a, "category_id") for a in content["annotations"]
+        ]:
+            item[key] = 70 - 30 * item[key]
+        file.write_text(json.dumps(content))
+    assert (
+        run("eval", "--data", data, "--weights", trained / "model_final.pth", "--output", tmp_path)
+        == 0
+    )
+    assert ap(tmp_path) == pytest.approx(ap(trained), abs=0.01)
+    assert run("eval", "--data", data, "--output", tmp_path) == 1
+    assert "no class name in common" in capsys.readouterr().err
+
+
+def test_eval_maps_nameless_weights_as_detectron2_does(tmp_path, capsys):
+    data = write_shapes(tmp_path / "data")
+    for file in data.glob("*/*.json"):
+        content = json.loads(file.read_text())
+        for category in content["categories"]:
+            category["supercategory"] = "shapes"
+        content["categories"].insert(0, {"id": 0, "name": "shapes", "supercategory": "none"})
+        file.write_text(json.dumps(content))
+    weights = save_as_zoo(seeded_model(config(STOCK)), tmp_path / "stock.pkl")
+    assert run("eval", "--data", data, "--weights", weights, "--output", tmp_path, NARROW) == 0
+    assert "0 = shapes, 1 = disc, 2 = square" in capsys.readouterr().out
+
+
+def test_the_confusion_matrix_counts_hits_mixups_misses_and_crowds():
+    boxes = [[100 * i, 0, 50, 50] for i in range(5)]
+    objects = [{"bbox": boxes[i], "category_id": i % 2, "iscrowd": i == 3} for i in range(4)]
+    found = [{"bbox": boxes[i], "class": 0, "score": 0.9} for i in (0, 0, 1, 3, 4)]
+    matrix = confusion_matrix([{"image_id": 1, "annotations": objects}], {1: found}, 2)
+    assert matrix.tolist() == [[1, 0, 1], [1, 0, 0], [2, 0, 0]]
