@@ -57,9 +57,11 @@ def add_relation_config(cfg: CfgNode) -> None:
     cfg.INPUT.RESIZE = "detectron2"  # or "torchvision": no antialiasing, sizes rounded down
     cfg.INPUT.TRAIN_WINDOW = 0  # train on square windows of this side; 0 for whole images
     cfg.INPUT.COLOR_JITTER = 0.0  # the largest relative change in brightness and saturation
+    cfg.INPUT.MIRRORED_CLASSES = ()  # each class's index in a mirrored image; empty for its own
 
     cfg.DATASETS.ROOT = ""  # a dataset's folder; TRAIN and TEST then name its splits
     cfg.DATASETS.FORMAT = ""  # "coco", "yolo" or "voc"; empty to detect it
+    cfg.DATASETS.HOLD_OUT = "stable"  # or "shuffled": how a missing validation split is made
 
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0

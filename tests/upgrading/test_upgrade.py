@@ -102,8 +102,9 @@ def test_upgrade_gains_where_nms_is_poor_and_eval_agrees(real_data, tmp_path, ca
 def test_a_fit_that_does_harm_is_not_kept(trained, shapes, tmp_path, capsys, monkeypatch):
     def ruined(start, *args, **options):
         fitted = copy.deepcopy(start)
-        fitted.network.decay_scale.data.fill_(-1.0)  # duplicates now outrank the best box
-        fitted.network.classifier.bias.data.fill_(-5.0)
+        fitted.network.classifier.weight.data.neg_()  # duplicates now outrank the best box
+        fitted.network.decay_scale.data.neg_()
+        fitted.network.classifier.bias.data.fill_(-8.0)
         return fitted
 
     monkeypatch.setattr(upgrade_run, "fit_to_detector", ruined)
