@@ -1,6 +1,7 @@
 """Writes small datasets. Labels are {image name: [(class name, x, y, width, height), ...]}."""
 
 import json
+import random
 from pathlib import Path
 
 from PIL import Image
@@ -18,9 +19,11 @@ def write(path, text):
 
 
 def write_images(folder, names):
+    """Each file is a different photo: its colours follow from its name."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (WIDTH, HEIGHT), "teal").save(folder / name)
+        colours = random.Random(name).randbytes(24)
+        Image.frombytes("RGB", (4, 2), colours).resize((WIDTH, HEIGHT)).save(folder / name)
 
 
 def coco_document(labels, categories=None):

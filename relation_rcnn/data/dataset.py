@@ -97,6 +97,8 @@ class Dataset:
     source_names: dict[str, str] = field(default_factory=dict)
     """What the data calls each of `splits`, such as "valid" for "val"."""
     defects: list[Defect] = field(default_factory=list)
+    held_out: bool = False
+    """Whether "val" was cut from the training images, because the data has none of its own."""
 
 
 def reindex(

@@ -10,7 +10,7 @@ from .formats import READERS, TITLES
 from .formats.tree import Tree, fold, suffix
 from .formats.yolo_config import YAML_SUFFIXES
 from .records import check_split, settle_keypoints, settle_masks
-from .splits import arrange, hold_out, is_split
+from .splits import HOLD_OUT_RULES, arrange, is_split, report_copies
 
 FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
@@ -22,6 +22,7 @@ def load_dataset(
     *,
     seed: int = 0,
     keypoints: bool = False,
+    hold_out: str = "stable",
 ) -> Dataset:
     """Read and check a dataset, or raise an `InputError` that lists its fatal defects.
 
@@ -30,8 +31,11 @@ def load_dataset(
         format: "coco", "yolo" or "voc"; by default the first of these that the folder holds.
         seed: chooses the validation images where the data has none.
         keypoints: prefer COCO's person_keypoints_*.json to its instances_*.json.
+        hold_out: how to make a validation split where the data has none. "stable" gives each
+            photo a side of its own, "shuffled" is the split of a format 1 run, and "none" makes
+            no split.
     """
-    dataset = inspect_dataset(path, format, seed=seed, keypoints=keypoints)
+    dataset = inspect_dataset(path, format, seed=seed, keypoints=keypoints, hold_out=hold_out)
     fatal = [defect for defect in dataset.defects if defect.fatal]
     if fatal:
         lines = [f"  {defect}" for defect in fatal[:_DEFECTS_IN_AN_ERROR]]
@@ -48,8 +52,11 @@ def inspect_dataset(
     *,
     seed: int = 0,
     keypoints: bool = False,
+    hold_out: str = "stable",
 ) -> Dataset:
     """As `load_dataset`, but fatal defects are returned in `Dataset.defects`, not raised."""
+    if hold_out not in HOLD_OUT_RULES:
+        raise InputError(f"unknown hold_out {hold_out!r}: choose from {', '.join(HOLD_OUT_RULES)}")
     path = os.path.abspath(os.path.expanduser(path))
     tree, format, files, note = _choose(path, format)
     labels = READERS[format].read(tree, files, keypoints)
@@ -57,11 +64,14 @@ def inspect_dataset(
     splits = {split: check_split(samples.pop(split), labels) for split in list(samples)}
     records = [record for split in splits.values() for record in split]
     has_masks, keypoint_names = settle_masks(records, labels), settle_keypoints(records, labels)
+    has_own_val = "val" in splits
     if not any(defect.fatal for defect in labels.defects):
         whole = suffix(path) != ".json" or os.path.isdir(path)
+        report_copies(splits, labels)
+        choose = HOLD_OUT_RULES[hold_out]
+        if choose and whole and "train" in splits and not has_own_val:
+            splits = _with_validation(splits, choose(splits["train"], seed), labels)
         _check_coverage(path, splits, names, labels, whole)
-        if whole and "train" in splits and "val" not in splits:
-            splits = _with_validation(splits, seed, labels)
     harmless = Counter(defect.kind for defect in labels.defects if not defect.fatal)
     return Dataset(
         root=Path(tree.root),
@@ -74,6 +84,7 @@ def inspect_dataset(
         notes=[note, *labels.notes, *(f"{count:,} x {kind}" for kind, count in harmless.items())],
         source_names={split: names.get(split, split) for split in splits},
         defects=labels.defects,
+        held_out="val" in splits and not has_own_val,
     )
 
 
@@ -125,18 +136,23 @@ def _check_coverage(
             labels.notes.append(f"These classes have boxes, but none in train: {listed}.")
     elif whole:
         labels.notes.append("There is no train split: this data can only be evaluated.")
-    labels.notes += [f"The split {names[s]} has no boxes." for s in splits if not used[s]]
+    labels.notes += [f"The split {names.get(s, s)} has no boxes." for s in splits if not used[s]]
 
 
 def _with_validation(
-    splits: dict[str, list[Record]], seed: int, labels: Labels
+    splits: dict[str, list[Record]], chosen: set[str], labels: Labels
 ) -> dict[str, list[Record]]:
-    train, val = hold_out(splits.pop("train"), seed)
-    if not val:
-        labels.notes.append("There is no validation split, and too few images to make one.")
-        return {"train": train, **splits}
+    """Move the chosen training images to "val", unless that leaves nothing to train on."""
+    train = [record for record in splits["train"] if record["file_name"] not in chosen]
+    if not chosen or not any(not a["iscrowd"] for record in train for a in record["annotations"]):
+        note = "There is no validation split, and too few different photos to make one."
+        if chosen:
+            note += f" With more, {len(chosen):,} of those trained on now will be held out."
+        labels.notes.append(note)
+        return splits
+    val = [record for record in splits.pop("train") if record["file_name"] in chosen]
     labels.notes.append(
         f"There is no validation split, so {len(val):,} of the {len(train) + len(val):,} "
-        f"training images were held out as one (seed {seed})."
+        "training images were held out as one."
     )
     return {"train": train, "val": val, **splits}

@@ -1,16 +1,23 @@
 """Names the splits, keeps held-out images out of training, and makes a validation split."""
 
+import hashlib
 import os
 import random
 import re
+import unicodedata
 from collections.abc import Sequence
 
+from ..errors import InputError
 from .dataset import Labels, Record, Sample
 
 _SPLIT = re.compile(r"(trainval|train|val|test)(?:ing|id|idation)?[_-]?\d*", re.IGNORECASE)
 _HELD_OUT = ("val", "test")
 VALIDATION_SHARE = 0.2
-MAX_VALIDATION_IMAGES = 5_000
+_MAX_SHUFFLED_IMAGES = 5_000
+# Roboflow exports each augmented copy of photo.jpg as photo_jpg.rf.<32 hex digits>.jpg.
+_ROBOFLOW_COPY = re.compile(r"(.+?)(?:_jpe?g|_png)*[._-]rf[._-][0-9a-f]{32}", re.IGNORECASE)
+_COMPRESSED = (b"\xff\xd8", b"\x89P")  # how JPEG and PNG files start
+_END_BYTES = 8192
 
 
 def canonical_split(name: str) -> str:
@@ -103,19 +110,60 @@ def _stop_leaks(splits: dict[str, list[Sample]], labels: Labels) -> None:
     splits["train"] = [sample for sample in splits["train"] if sample.image not in leaked]
 
 
-def hold_out(records: list[Record], seed: int) -> tuple[list[Record], list[Record]]:
-    """Cut a validation split from `records`. Both parts get boxes, or nothing is cut."""
-    share = min(VALIDATION_SHARE, MAX_VALIDATION_IMAGES / max(len(records), 1))
+def photo_key(file_name: str) -> str:
+    """Sixteen hex digits that are the same for copies of one photo, wherever they are stored.
+
+    Roboflow's variants are known by their original's name, and other files by their bytes. A JPEG
+    or PNG file is known by its length and its two ends, which any change to the picture reaches.
+    """
+    if copy := _ROBOFLOW_COPY.match(os.path.basename(file_name)):
+        return _digest(os.fsencode(unicodedata.normalize("NFC", copy[1])))
+    try:
+        with open(file_name, "rb") as file:
+            size, start = os.fstat(file.fileno()).st_size, file.read(_END_BYTES)
+            if start.startswith(_COMPRESSED) and size > 2 * _END_BYTES:
+                file.seek(size - _END_BYTES)
+            return _digest(b"%d:%b%b" % (size, start, file.read()))
+    except OSError as error:
+        raise InputError(f"{file_name} cannot be read ({error.strerror})") from None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def report_copies(splits: dict[str, list[Record]], labels: Labels) -> None:
+    """Name the held-out images that the data's own splits let training see under another name."""
+    held_out = [record["file_name"] for split in _HELD_OUT for record in splits.get(split, [])]
+    if not held_out or "train" not in splits:
+        return
+    train = {photo_key(record["file_name"]): record["file_name"] for record in splits["train"]}
+    for image in held_out:
+        if copy := train.get(photo_key(image)):
+            labels.warn("held-out image with a copy in train (kept; it inflates AP)", image, copy)
+
+
+def choose_stable(records: list[Record], seed: int) -> set[str]:
+    """The files to hold out. Each one's side depends on its own photo and on nothing else."""
+
+    def draw(file_name: str) -> float:
+        return int(_digest(f"{seed}:{photo_key(file_name)}".encode()), 16) / 16**16
+
+    return {r["file_name"] for r in records if draw(r["file_name"]) < VALIDATION_SHARE}
+
+
+def choose_shuffled(records: list[Record], seed: int) -> set[str]:
+    """The files that a run of format 1 held out. Adding an image draws them all afresh."""
+    share = min(VALIDATION_SHARE, _MAX_SHUFFLED_IMAGES / max(len(records), 1))
     labelled = sorted(record["file_name"] for record in records if record["annotations"])
     empty = sorted(record["file_name"] for record in records if not record["annotations"])
     if len(labelled) < 2:
-        return records, []
+        return set()
     generator = random.Random(seed)
-    chosen = {
+    return {
         *generator.sample(labelled, max(1, round(share * len(labelled)))),
         *generator.sample(empty, round(share * len(empty))),
     }
-    return (
-        [record for record in records if record["file_name"] not in chosen],
-        [record for record in records if record["file_name"] in chosen],
-    )
+
+
+HOLD_OUT_RULES = {"stable": choose_stable, "shuffled": choose_shuffled, "none": None}

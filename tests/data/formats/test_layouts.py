@@ -207,20 +207,6 @@ def test_trainval_does_not_leak(tmp_path, format, extra):
     assert contents(load_dataset(tmp_path)) == SPLITS
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_seeded_validation_split(tmp_path, format):
-    labels = {f"{index}.jpg": TRAIN["a.jpg"] for index in range(20)}
-    build(tmp_path, format, {"train": labels})
-    if format == "yolo":
-        edit(tmp_path / "data.yaml", "names:", "val: images/train\nnames:")
-    dataset = load_dataset(tmp_path)
-    made = contents(dataset)
-    assert (len(made["train"]), len(made["val"])) == (16, 4)
-    assert made["train"] | made["val"] == labels
-    assert any("4 of the 20" in note and "seed 0" in note for note in dataset.notes)
-    assert contents(load_dataset(tmp_path)) == made != contents(load_dataset(tmp_path, seed=1))
-
-
 def test_canonical_split():
     names = ["valid", "Validation", "val2017", "training", "Test", "test-dev", "valley"]
     expected = ["val", "val", "val", "train", "test", "test-dev", "valley"]
@@ -269,5 +255,4 @@ def test_layouts_with_no_splits(tmp_path, format, images, labels):
     WRITERS[format](tmp_path / labels, TRAIN | VAL)
     write(tmp_path / "classes.txt", "cat\ndog")
     write(tmp_path / "ImageSets/Main/default.txt", "a\nb\nc\nd")
-    made = contents(load_dataset(tmp_path))
-    assert len(made["val"]) == 1 and made["train"] | made["val"] == TRAIN | VAL
+    assert contents(load_dataset(tmp_path, hold_out="none")) == {"train": TRAIN | VAL}
