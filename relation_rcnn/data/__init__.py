@@ -1,6 +1,7 @@
 """Reads and checks datasets. Importing this package loads neither PyTorch nor Detectron2."""
 
 from .dataset import Dataset, Defect, reindex
+from .depth import to_8_bit
 from .images import IMAGE_SUFFIXES, read_image
 from .loading import FORMATS, inspect_dataset, load_dataset
 from .splits import canonical_split
@@ -15,4 +16,5 @@ __all__ = [
     "load_dataset",
     "read_image",
     "reindex",
+    "to_8_bit",
 ]
