@@ -25,8 +25,9 @@ setup(
         "opencv-python",
         "timm",
         "defusedxml",
+        "filelock",
         "matplotlib",
-        "pillow",
+        "pillow>=11.3",
         "pyyaml",
         "shapely",  # fvcore crops polygon masks with it
         "tensorboard",

@@ -1,8 +1,7 @@
 """Reads and checks datasets. Importing this package loads neither PyTorch nor Detectron2."""
 
 from .dataset import Dataset, Defect, reindex
-from .depth import to_8_bit
-from .images import IMAGE_SUFFIXES, read_image
+from .images import IMAGE_SUFFIXES, read_image, to_8_bit
 from .loading import FORMATS, inspect_dataset, load_dataset
 from .splits import canonical_split
 

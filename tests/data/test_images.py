@@ -4,7 +4,7 @@ import pytest
 from builders import build
 from PIL import Image, ImageOps
 
-from relation_rcnn.data import load_dataset, read_image
+from relation_rcnn.data import load_dataset, read_image, to_8_bit
 from relation_rcnn.errors import InputError
 from relation_rcnn.outputs.drawing import class_color, draw_boxes
 
@@ -35,6 +35,75 @@ def test_colour_modes(tmp_path, mode, suffix):
 def test_grey_and_16_bits(tmp_path, pixels, suffix):
     cv2.imwrite(str(tmp_path / f"a.{suffix}"), pixels)
     assert np.array_equal(read_image(tmp_path / f"a.{suffix}"), np.full((4, 8, 3), 100))
+
+
+def scene(channels):
+    """A smooth picture that runs from black to white."""
+    coarse = np.clip(NOISE[:6, :8, :channels] * 2.0 - 128, 0, 255)
+    return cv2.resize(coarse.repeat(2, 0).repeat(2, 1), (96, 64)).round()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "dtype, gain, offset, suffix",
+    [
+        (np.uint16, 257, 0, "png"),
+        (np.uint16, 16, 0, "png"),
+        (np.uint16, 16, 0, "tif"),
+        (np.uint16, 4, 0, "pnm"),
+        (np.uint16, 2, 7400, "tif"),
+        (np.int16, 8, -1000, "tif"),
+        (np.float32, 1 / 255, 0, "tif"),
+        (np.float32, 0.1, -5, "tif"),
+        (np.float64, 0.1, 290, "tif"),
+    ],
+)
+def test_a_picture_is_the_same_at_every_depth(tmp_path, channels, dtype, gain, offset, suffix):
+    picture, path = scene(channels), tmp_path / f"a.{suffix}"
+    cv2.imwrite(str(path), (picture * gain + offset).astype(dtype))
+    assert np.abs(read_image(path) - np.atleast_3d(picture)).max() <= 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bad", [0, 16383, 65535, -9999, np.nan, np.inf, -3.4e38])
+def test_hot_and_dead_pixels_do_not_set_the_range(bad):
+    picture = scene(1)
+    good = np.random.default_rng(0).random(picture.shape) > 0.005
+    good[:, 50] = False
+    assert np.abs(to_8_bit(np.where(good, picture * 2 + 7400, bad)) - picture)[good].max() <= 1
+
+
+@pytest.mark.parametrize("fill", [0, 65535, -9999, np.nan])
+def test_a_border_of_fill_leaves_the_picture_its_contrast(fill):
+    picture = scene(1)
+    inside = to_8_bit(np.pad(picture + 7400, 10, constant_values=fill))[10:-10, 10:-10]
+    assert inside.std() > 0.75 * picture.std()
+
+
+@pytest.mark.parametrize("side", [1, 4])
+def test_a_small_warm_object_stands_out(side):
+    pixels = np.full((512, 640), 7450, np.uint16)
+    pixels[9 : 9 + side, 9 : 9 + side] = 7600
+    assert to_8_bit(pixels)[[0, 9], [0, 9]].tolist() == [0, 255]
+
+
+def test_8_bits_are_never_stretched():
+    assert np.array_equal(to_8_bit(NOISE // 16), NOISE // 16)
+
+
+def test_avif(tmp_path):
+    build(tmp_path, "yolo", {"val": {"a.png": [("cat", 0, 0, 8, 8)]}})
+    picture, path = scene(3).astype(np.uint8), tmp_path / "images/val/a.avif"
+    path.with_suffix(".png").unlink()
+    if cv2.haveImageWriter(str(path)):
+        cv2.imwrite(str(path), picture)
+    else:
+        Image.fromarray(picture[..., ::-1]).save(path)
+    assert load_dataset(tmp_path).splits["val"][0]["width"] == 96
+    assert np.abs(read_image(path) - scene(3)).mean() < 10
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match="a.avif: corrupt image"):
+        read_image(path)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
