@@ -71,5 +71,5 @@ def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
             compare=args.compare,
         )
     if failures:
-        raise InputError(f"{failures} of {len(sources)} inputs could not be read.")
+        raise InputError(f"{failures} of {len(sources)} inputs failed.")
     return 0

@@ -20,7 +20,8 @@ from ..data import read_image
 from ..data.named_splits import Datasets
 from ..errors import InputError
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
-from ..outputs.writing import atomic_write
+from ..inference.overflow import watch_for_overflow
+from ..outputs.writing import numbered, partial_file, replace_keeping
 from ..paths import SAMPLE_IMAGE
 from .onnx_graph import OPSET, WholeDetector
 
@@ -39,7 +40,7 @@ def export(
     require_onnx()
     import onnx
 
-    if output.suffix.lower() != ".onnx":
+    if output.suffix.lower() != ".onnx" or output.is_dir():
         raise InputError(f"--output is {output}; it must be a file name that ends in .onnx.")
     settings = Settings.for_weights(config_file, weights, [*opts, "MODEL.DEVICE", "cpu"])
     cfg, model, names = load_model(settings, class_names)
@@ -53,6 +54,7 @@ def export(
     onnx.checker.check_model(graph)
     content = graph.SerializeToString()
     backend = OnnxBackend(content, "The exported graph")
+    watch_for_overflow(model)
     compared = 0
     for size in CHECK_SIZES:
         resized = cv2.resize(image, size)
@@ -63,14 +65,22 @@ def export(
                 "nothing was written. A part of this model probably fixes the image's size."
             )
         compared += len(expected[0])
-    with atomic_write(output) as file:
-        file.write(content)
+    _write(content, output)
     verdict = (
         f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
         if compared
         else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
     )
     logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+
+
+def _write(content: bytes, output: Path) -> None:
+    names = numbered(output.with_stem(f"{output.stem}.earlier"))
+    aside = next(path for path in names if not path.exists())
+    with partial_file(output) as partial:
+        partial.write_bytes(content)
+        if replace_keeping(partial, output, aside):
+            logger.warning("%s held another model, which is now %s.", output, aside)
 
 
 def _refuse_unexportable(cfg: CfgNode) -> None:
@@ -122,6 +132,7 @@ def _metadata(cfg: CfgNode, class_names: list[str]) -> dict[str, str]:
         "preprocessing": json.dumps(preprocessing),
         "score_threshold": str(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST),
         "detections_per_image": str(cfg.TEST.DETECTIONS_PER_IMAGE),
+        "proposals": str(cfg.MODEL.RPN.POST_NMS_TOPK_TEST),
     }
 
 

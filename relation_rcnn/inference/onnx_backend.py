@@ -1,7 +1,8 @@
 """Running an exported detector with ONNX Runtime."""
 
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,12 @@ from detectron2.structures import Boxes, Instances
 
 from ..checkpoints.settings import Settings
 from ..errors import InputError
+from .headroom import proposals_needed
+
+logger = logging.getLogger(__name__)
 
 INPUT, OUTPUTS = "image", ["boxes", "scores", "classes"]
+FEWEST_PROPOSALS = 256  # of any packaged config; taken for a file that does not state its own
 
 
 def require_onnx() -> None:
@@ -50,6 +55,9 @@ class OnnxBackend:
             metadata = self._session.get_modelmeta().custom_metadata_map
             self.class_names: list[str] = json.loads(metadata["class_names"])
             self.detections_per_image = int(metadata["detections_per_image"])
+            self._proposals = int(metadata.get("proposals", FEWEST_PROPOSALS))
+            self._threshold = float(metadata["score_threshold"])
+            self.trained_photos: str = metadata.get("trained_photos", "")
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"{name} is damaged, or not from `relation-rcnn export`.") from error
 
@@ -71,5 +79,21 @@ class OnnxBackend:
             results.append(Instances(image.shape[:2], **fields))
         return results
 
-    def lower_threshold(self, score: float) -> None:
-        """The graph's own threshold is fixed at export."""
+    def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
+        """The graph's threshold and limits are fixed at export."""
+        if threshold < self._threshold:
+            logger.warning(
+                "The ONNX file drops scores under %g. For lower ones, export it again with "
+                "MODEL.ROI_HEADS.SCORE_THRESH_TEST %g.",
+                *(self._threshold, threshold),
+            )
+        self._threshold = max(self._threshold, threshold)
+
+    def limit_reached(self, found: Instances) -> str | None:
+        if 0 <= self.detections_per_image <= (found.scores >= self._threshold).sum():
+            limit, key = f"{self.detections_per_image:,} detections", "TEST.DETECTIONS_PER_IMAGE"
+        elif proposals_needed(found) > self._proposals:
+            limit, key = "proposals", "MODEL.RPN.POST_NMS_TOPK_TEST"
+        else:
+            return None
+        return f"the ONNX file's fixed limit of {limit}: export it again with a higher {key}"

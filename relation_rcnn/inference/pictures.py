@@ -21,6 +21,7 @@ from ..modeling.roi_heads import to_instances
 from ..outputs.drawing import class_color, draw_boxes
 from ..outputs.panels import grid, thumbnail, title_bar
 from .detector import Detector
+from .headroom import DETECTIONS, MAX_DETECTIONS
 from .torch_backend import TorchBackend
 
 PANELS = 12  # detections whose relations are drawn
@@ -73,7 +74,7 @@ class Pictures:
     ) -> None:
         self.select = select
         self._names = detector.class_names
-        self._nms = self._relation = None
+        self._nms = None
         self._seen: dict[str, Any] = {}
         if not (show_relations or compare):
             return
@@ -88,18 +89,21 @@ class Pictures:
             )
         assert isinstance(backend, TorchBackend)
         backend.batch_size, self._context = 1, backend.context
-        self._watch("heads", heads)
-        self._watch("postprocessor", heads.postprocessor)
+        for model in backend.models:
+            model.register_forward_hook(lambda ran, *_: self._seen.update(model=ran))
+            self._watch("heads", model.roi_heads)
+            self._watch("postprocessor", model.roi_heads.postprocessor)
         if compare:
             if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS":
                 raise InputError("--compare needs MODEL.POSTPROCESSOR.NAME LearnedNMS.")
             self._nms = NMS(cfg)
+            if DETECTIONS not in detector.overridden:
+                self._nms.detections_per_image = MAX_DETECTIONS
         if show_relations:
-            modules = [m for m in heads.box_head.modules() if isinstance(m, RelationModule)]
-            if not modules:
+            if _last_relation(backend.model) is None:
                 raise InputError("--show-relations needs MODEL.ROI_BOX_HEAD.NAME RelationBoxHead.")
-            self._relation = modules[-1]
-            self._watch("relation", self._relation)
+            for model in backend.models:
+                self._watch("relation", _last_relation(model))
 
     def plan(
         self, image: np.ndarray, found: Instances, *, fixed_size: bool = False
@@ -111,7 +115,7 @@ class Pictures:
             (predictions,), _ = self._seen["postprocessor"]
             greedy = self.select(self._on(image, self._nms(predictions)))
             plans[".compare"] = partial(self._side_by_side, image, greedy, found)
-        if self._relation is not None:
+        if "relation" in self._seen:
             count = PANELS if fixed_size else None
             plans[".relations"] = partial(_relation_panels, image, self._related(image), count)
         return plans
@@ -139,11 +143,11 @@ class Pictures:
 
     def _related(self, image: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
         """For each detection: its box, then the distinct boxes that it attended to most."""
-        assert self._relation is not None
         found = self.select(self._on(image, self._seen["postprocessor"][1]))[:PANELS]
         features, pairs = self._seen["relation"][0]
-        with self._context():
-            weights = self._relation.attention(features, pairs, found.rows.to(features.device))
+        model, rows = self._seen["model"], found.rows.to(features.device)
+        with self._context(model):
+            weights = _last_relation(model).attention(features, pairs, rows)
         proposals = pairs.boxes.cpu() * self._scale(image)
         related = []
         for index, weight in enumerate(weights.float().amax(dim=0).cpu()):
@@ -154,6 +158,11 @@ class Pictures:
             labels += [f"attention {value:.2f}" for value in weight[best].tolist()]
             related.append((torch.cat([one.pred_boxes.tensor, proposals[best]]).numpy(), labels))
         return related
+
+
+def _last_relation(model: Any) -> Any:
+    modules = [m for m in model.roi_heads.box_head.modules() if isinstance(m, RelationModule)]
+    return modules[-1] if modules else None
 
 
 def _relation_panels(

@@ -1,7 +1,9 @@
-"""What `predict` reads, and the name under which each result is written."""
+"""What `predict` reads: files, folders, globs, videos and cameras."""
 
 import glob
+import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +13,20 @@ import numpy as np
 
 from ..data import IMAGE_SUFFIXES
 from ..errors import InputError
+from ..outputs.console import some_of
+from ..outputs.containers import is_cut_short
+from ..outputs.destinations import LIST, written_before
 
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+logger = logging.getLogger(__name__)
+
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx"),
+    *(".mts", ".m2ts", ".m2t", ".ts", ".mpeg", ".mpg", ".m2v", ".vob", ".mxf", ".dv", ".dav"),
+    *(".wmv", ".asf", ".flv", ".ogv", ".gif", ".mjpeg", ".mjpg", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc"),
+} - {*IMAGE_SUFFIXES}
 MEDIA_SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}
+MAX_GAP = 1000  # frames in a row that cannot be decoded, after which a video has ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +41,8 @@ class Source:
 
 
 def find_sources(inputs: Sequence[str], output: Path, *, webcam: bool = False) -> list[Source]:
-    """Expand folders and globs. A file named twice counts once, and earlier results never do."""
-    drawn = Destinations.drawn_before(output)
+    """Expand folders and globs, and say what is passed over. A file named twice counts once."""
+    search = _Search(output)
     sources: dict[object, Source] = {}
     for word in [*inputs, None] if webcam else inputs:
         if word is None or (word.isdecimal() and not os.path.exists(word)):
@@ -37,85 +50,100 @@ def find_sources(inputs: Sequence[str], output: Path, *, webcam: bool = False) -
             sources[camera] = Source(Path(f"camera {camera}"), Path(f"camera{camera}.mp4"), camera)
             continue
         path = Path(word).expanduser()
-        if path.is_file() or not (path.is_dir() or glob.has_magic(word)):
+        if path.is_dir():
+            found = list(search.folder(path, Path()))
+        elif path.is_file() or not glob.has_magic(word):
             found = [Source(path, Path(path.name))]
         else:
-            matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-            media = (source for match in sorted(matches) for source in _media_in(match))
-            found = [source for source in media if source.path.resolve() not in drawn]
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+            found = [source for match in matches for source in search.match(match)]
         if not found:
+            search.report()
             raise InputError(f"No image or video was found in {word}.")
         for source in found:
             sources.setdefault(source.path.absolute(), source)
+    search.report()
     return list(sources.values())
 
 
-def _media_in(path: Path) -> Iterator[Source]:
-    root, files = (path, sorted(path.rglob("*"))) if path.is_dir() else (path.parent, [path])
-    for file in files:
-        name = file.relative_to(root)
-        hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-        if file.suffix.lower() in MEDIA_SUFFIXES and not hidden and not file.is_dir():
-            yield Source(file, name)
+class _Search:
+    """Finds images and videos, and keeps count of all else, by the reason that it is left out."""
+
+    def __init__(self, output: Path) -> None:
+        self._results = written_before(output)
+        self._passed: dict[str, set[Path]] = defaultdict(set)
+
+    def match(self, path: Path) -> Iterator[Source]:
+        return self.folder(path, Path()) if path.is_dir() else self._file(path, Path(path.name))
+
+    def folder(self, folder: Path, name: Path) -> Iterator[Source]:
+        if folder.resolve() in map(Path.resolve, folder.parents[: len(name.parts)]):
+            return  # a link back to a folder that is being searched
+        try:
+            paths = sorted(folder.iterdir())
+        except OSError:
+            yield Source(folder, name)  # reading it fails too, and is reported with the cause
+            return
+        for path in paths:
+            if path.name.startswith((".", "__MACOSX")):
+                if path.name != LIST:
+                    self._passed["hidden"].add(path)
+            else:
+                yield from (self.folder if path.is_dir() else self._file)(path, name / path.name)
+
+    def report(self) -> None:
+        for reason, paths in sorted(self._passed.items()):
+            logger.warning("Passed over %d (%s): %s", len(paths), reason, some_of(sorted(paths)))
+
+    def _file(self, path: Path, name: Path) -> Iterator[Source]:
+        suffix = path.suffix.lower()
+        if path.resolve() in self._results:
+            self._passed["results of an earlier run"].add(path)
+        elif suffix not in MEDIA_SUFFIXES:
+            self._passed[f"{suffix} is not a type that is read" if suffix else "no suffix"].add(
+                path
+            )
+        else:
+            yield Source(path, name)
 
 
 class Video:
-    """The frames of a video file or a camera."""
+    """The frames of a video file or a camera, each with its number."""
 
     def __init__(self, source: Source) -> None:
-        self._path = source.path
-        if source.camera is None and not source.path.is_file():
+        self._path, self._is_file = source.path, source.camera is None
+        if self._is_file and not source.path.is_file():
             raise InputError(f"{source.path} does not exist.")
         where = str(source.path.absolute()) if source.camera is None else source.camera
         self._capture = cv2.VideoCapture(where)
         if not self._capture.isOpened():
-            raise InputError(f"Cannot open {source.path} as a video.")
+            cause = ": it is cut short" if self._is_file and is_cut_short(source.path) else ""
+            raise InputError(f"Cannot open {source.path} as a video{cause}.")
         rate, count = (self._capture.get(p) for p in (cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_COUNT))
         self.rate = rate if 0 < rate < 1000 else 25.0
         self.length = int(count) if count > 0 else None
+        self._read = self._lost = 0
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+        gap = 0  # OpenCV answers a damaged frame as it does the end, but can read on after it
         try:
-            ok, frame = self._capture.read()
-            if not ok:
-                raise InputError(f"{self._path} has no frame that can be read.")
-            while ok:
-                yield frame
+            while gap <= (MAX_GAP if self._is_file else 0):
                 ok, frame = self._capture.read()
+                if ok:
+                    self._lost += gap
+                    self._read += 1
+                    yield self._read + self._lost - 1, frame
+                gap = 0 if ok else gap + 1
         finally:
             self._capture.release()
 
-
-class Destinations:
-    """Hands out file names in one folder. Only a file that `predict` wrote is ever replaced."""
-
-    LIST = ".drawn"
-
-    def __init__(self, folder: Path, sources: Sequence[Source]) -> None:
-        self.folder = folder
-        self._replaceable = self.drawn_before(folder)
-        self._taken = {_key(source.path) for source in sources}
-
-    @classmethod
-    def drawn_before(cls, folder: Path) -> set[Path]:
-        listing = folder / cls.LIST
-        names = listing.read_bytes().split(b"\0") if listing.is_file() else []
-        return {(folder / os.fsdecode(name)).resolve() for name in names if name}
-
-    def claim(self, name: Path) -> Path:
-        path, copies = self.folder / name, 1
-        while _key(path) in self._taken or (
-            path.exists() and path.resolve() not in self._replaceable
-        ):
-            copies += 1
-            path = self.folder / name.with_stem(f"{name.stem}-{copies}")
-        self._taken.add(_key(path))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.resolve() not in self._replaceable:
-            with (self.folder / self.LIST).open("ab") as listing:
-                listing.write(os.fsencode(path.relative_to(self.folder)) + b"\0")
-        return path
-
-
-def _key(path: Path) -> str:
-    return str(path.resolve()).casefold()  # many file systems ignore case
+    def require_whole(self) -> None:
+        """After the last frame, raise `InputError` if any could not be read."""
+        if not self._read:
+            raise InputError(f"{self._path} has no frame that can be read.")
+        has_all = self.length is not None and self._read >= self.length
+        cut = self._is_file and not has_all and is_cut_short(self._path)
+        if cut or self._lost:
+            count = f"{self._read} of {self.length}" if self.length else self._read
+            fault = "cut short" if cut else "damaged"
+            raise InputError(f"{self._path} is {fault}: read {count} frames.")

@@ -1,10 +1,11 @@
 """Running a PyTorch detector on images."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -18,11 +19,19 @@ from detectron2.structures import Boxes, Instances
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
 from ..speed import accelerate, autocast, choose_precision, fuse
+from .headroom import Headroom, limits_of, lower_threshold, under
+from .overflow import NotFinite, watch_for_overflow
 from .resizing import input_size
+
+Result = TypeVar("Result")
 
 
 class TorchBackend:
-    """Takes over `model`, which is changed for inference and cannot be trained or saved after."""
+    """Takes over `model`, which is changed for inference and cannot be trained or saved after.
+
+    Attributes:
+        models: `model` and, in half precision, a float32 copy for the images that overflow.
+    """
 
     def __init__(self, cfg: CfgNode, model: GeneralizedRCNN) -> None:
         if cfg.INPUT.RESIZE not in ("detectron2", "torchvision"):
@@ -31,13 +40,19 @@ class TorchBackend:
             )
         self.device = torch.device(cfg.MODEL.DEVICE)
         self.precision = choose_precision(cfg)
-        self.model: GeneralizedRCNN = accelerate(model.eval().requires_grad_(False))
-        fuse(self.model, self.precision)
+        model = accelerate(model.eval().requires_grad_(False))
+        watch_for_overflow(model)
+        self.models = [model]
+        if self.precision != torch.float32:  # `fuse` rounds the weights for good
+            self.models.append(copy.deepcopy(model).cpu())
+        fuse(model, self.precision)
         self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
         self._input = cfg.INPUT
+        self._headroom: Headroom | None = None
         self._augmented, self._longest_view = cfg.TEST.AUG.ENABLED, cfg.TEST.AUG.MAX_SIZE
         if self._augmented:
-            self.model = RelationRCNNWithTTA(cfg, self.model)
+            self.models = [RelationRCNNWithTTA(cfg, each) for each in self.models]
+        self.model: GeneralizedRCNN = self.models[0]
 
     def prepare(self, image: np.ndarray, zoom: float = 1.0) -> dict[str, Any]:
         """A BGR image as the model's input, at `zoom` times the test size."""
@@ -57,23 +72,62 @@ class TorchBackend:
         by_size = defaultdict(list)
         for index, item in enumerate(inputs):
             by_size[item["image"].shape].append(index)
-        results: dict[int, Any] = {}
-        with torch.inference_mode(), self.context():
+        results: dict[int, Instances] = {}
+        with torch.inference_mode():
             for indices in by_size.values():
-                results.update(zip(indices, self.model([inputs[i] for i in indices])))
-        return [_editable(results[index]["instances"]) for index in range(len(inputs))]
+                results.update(zip(indices, self._run_batch([inputs[i] for i in indices])))
+            whole = [self._with_room(item, results[index]) for index, item in enumerate(inputs)]
+        return [_editable(found) for found in whole]
 
     @contextmanager
-    def context(self) -> Iterator[None]:
-        """What `model` must be called under."""
-        with torch.no_grad(), autocast(self.device, self.precision):
+    def context(self, model: GeneralizedRCNN | None = None) -> Iterator[None]:
+        """What `self.model`, or that one of `models`, must be called under."""
+        precision = self.precision if model in (None, self.model) else torch.float32
+        with torch.no_grad(), autocast(self.device, precision):
             yield
 
-    def lower_threshold(self, score: float) -> None:
-        for module in self.model.modules():
-            for name in ("score_threshold", "test_score_thresh"):  # ours, and stock heads'
-                if hasattr(module, name):
-                    setattr(module, name, min(getattr(module, name), score))
+    def call(self, function: Callable[[GeneralizedRCNN], Result]) -> Result:
+        """`function(model)`, and once more in float32 if half precision overflows."""
+        try:
+            with self.context():
+                return function(self.model)
+        except NotFinite:
+            if len(self.models) == 1:
+                raise
+        exact = self.models[1]
+        with torch.inference_mode(False):
+            exact.to(self.device)
+        heads = getattr(self.model, "roi_heads", None)
+        if heads is not None and hasattr(heads, "postprocessor"):  # it may have been replaced
+            exact.roi_heads.postprocessor = heads.postprocessor
+        with self.context(exact), under(limits_of(self.model), exact):
+            return function(exact)
+
+    def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
+        lower_threshold(self.model, threshold)
+        self._headroom = Headroom(self.model, threshold, fixed)
+
+    def limit_reached(self, found: Instances) -> str | None:
+        return self._headroom.limit_reached(found) if self._headroom else None
+
+    def _run_batch(self, batch: list[dict[str, Any]]) -> list[Instances]:
+        def detect(model: GeneralizedRCNN) -> list[Instances]:
+            return [output["instances"] for output in model(batch)]
+
+        if len(batch) == 1:
+            return self.call(detect)
+        with suppress(NotFinite), self.context():
+            return detect(self.model)
+        # One by one, so that no image's precision depends on the others.
+        return [self._run_batch([item])[0] for item in batch]
+
+    def _with_room(self, item: dict[str, Any], found: Instances) -> Instances:
+        """Run an image again, with higher limits, for as long as it fills them."""
+        limits = None
+        while self._headroom and (limits := self._headroom.needed(found, limits)):
+            with under(limits, self.model):
+                (found,) = self._run_batch([item])
+        return found
 
     def _resize(self, image: np.ndarray, size: list[int]) -> np.ndarray:
         if self._input.RESIZE == "torchvision":

@@ -2,13 +2,23 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from detectron2.utils import comm
 from tqdm import tqdm
+
+from .writing import naming
+
+LISTED = 10  # names in one message
+
+
+def some_of(names: Sequence[object]) -> str:
+    """The first few names, and how many more there are."""
+    listed = ", ".join(map(str, names[:LISTED]))
+    return f"{listed} and {len(names) - LISTED:,} more" if len(names) > LISTED else listed
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
@@ -26,6 +36,20 @@ class _AboveProgressBars(logging.Handler):
             write = tqdm.write if sys.stderr.isatty() else print
             write(self.format(record))
             sys.stdout.flush()
+
+
+class _LogFile(logging.FileHandler):
+    """Raises one error on a full disk, where the stock handler prints a traceback for each line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(error := sys.exc_info()[1], OSError):
+            with naming(self.baseFilename):
+                raise error
+        super().handleError(record)
+
+    def close(self) -> None:
+        with naming(self.baseFilename):
+            super().close()
 
 
 @contextmanager
@@ -55,7 +79,7 @@ def log_file(folder: Path) -> Iterator[None]:
     """Append the project's and Detectron2's messages to the folder's log.txt."""
     folder.mkdir(parents=True, exist_ok=True)
     name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
-    handler = logging.FileHandler(folder / name, encoding="utf-8")
+    handler = _LogFile(folder / name, encoding="utf-8")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s", "%m/%d %H:%M:%S"))
     with _handling(handler, "relation_rcnn", "detectron2"):
         yield

@@ -9,6 +9,7 @@ import pytest
 from support import PHOTOS, ROOT, TINY, assert_same_detections, photo, run
 
 from relation_rcnn import InputError
+from relation_rcnn.data import read_image
 from relation_rcnn.outputs.drawing import class_color
 
 CAT, ASTRONAUT = PHOTOS / "cat.jpg", PHOTOS / "astronaut.jpg"
@@ -54,10 +55,28 @@ def test_extreme_shapes_run(detector, shape):
     assert detector(np.zeros((*shape, 3), np.uint8))["instances"].image_size == shape
 
 
-@pytest.mark.parametrize("image", [None, "cat.jpg", np.zeros((8, 8), np.uint8), photo() / 255])
+@pytest.mark.parametrize(
+    "image", [None, "cat.jpg", np.zeros((3, 8, 8)), np.zeros(8), np.zeros((0, 8, 3))]
+)
 def test_what_is_not_a_bgr_image_is_refused(detector, image):
     with pytest.raises(InputError, match="BGR image"):
         detector(image)
+
+
+@pytest.mark.parametrize(
+    "deepen",
+    [
+        lambda pixels: pixels.astype(np.uint16) * 16,
+        lambda pixels: pixels.astype(np.uint16) * 3 + 29000,
+        lambda pixels: pixels.astype(np.float32) / 255,
+    ],
+)
+def test_a_deep_array_gives_what_its_file_gives(detector, tmp_path, deepen):
+    pixels = deepen(photo("cat")[..., 1])
+    cv2.imwrite(str(tmp_path / "cat.tif"), pixels)
+    found = detector(pixels)["instances"]
+    assert_same_detections(found, detector(read_image(tmp_path / "cat.tif"))["instances"], 1e-6)
+    assert detector.class_names[found.pred_classes[0]] == "cat"
 
 
 def test_filters_and_overrides(tmp_path):
@@ -81,7 +100,7 @@ def test_filters_and_overrides(tmp_path):
 def test_nothing_of_the_users_is_overwritten_and_names_do_not_collide(tmp_path):
     first, second = copy(CAT, tmp_path / "a/x.JPG"), copy(ASTRONAUT, tmp_path / "b/x.JPG")
     bystander = copy(CAT, tmp_path / "a/x-2.JPG")
-    for _ in range(2):  # a second run replaces only its own pictures
+    for _ in range(2):  # a second run takes the same names
         assert run("predict", first, second, "--output", tmp_path / "a") == 0
         assert first.read_bytes() == bystander.read_bytes() == CAT.read_bytes()
         drawn = sorted(set((tmp_path / "a").glob("*.JPG")) - {first, bystander})

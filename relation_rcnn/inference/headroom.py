@@ -1,0 +1,125 @@
+"""Raising a model's limits for the images that fill them, so that a crowd is found whole."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from detectron2.structures import Instances
+from torch import nn
+
+MAX_DETECTIONS, MAX_PROPOSALS = 5_000, 20_000
+MAX_MASK_BYTES = 4 * 2**30  # each mask has the image's size
+PROPOSALS_PER_OBJECT = 16  # with fewer, some objects get none
+GROWTH = 2.5  # a rerun has room for this many times the objects that were found
+LOWEST_CHANCE = 0.1  # lower scores are only an order
+
+DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
+# Where built modules keep their score threshold and their detection limit: ours, then stock ones.
+THRESHOLDS = ("score_threshold", "test_score_thresh")
+DETECTION_LIMITS = ("detections_per_image", "test_topk_per_image", "max_detections_per_image")
+
+
+class Room(NamedTuple):
+    """A limit on the boxes that lead to detections."""
+
+    key: str
+    attribute: str
+    ceiling: int
+    factor: int = 1  # on its size in a rerun
+
+
+# The learned NMS's budget for a whole image follows its detection limit.
+ROOMS = (
+    Room("MODEL.RPN.POST_NMS_TOPK_TEST", "post_nms_topk", MAX_PROPOSALS),
+    Room("MODEL.RPN.PRE_NMS_TOPK_TEST", "pre_nms_topk", 4 * MAX_PROPOSALS, factor=2),
+    Room("MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS", "candidates_per_class", 2_000),
+)
+ATTRIBUTES = (*THRESHOLDS, *DETECTION_LIMITS, *(room.attribute for room in ROOMS))
+Limits = dict[str, float]  # by attribute
+
+
+def proposals_needed(found: Instances) -> float:
+    """For the objects that the detections stand for, whose number is the sum of their chances."""
+    return PROPOSALS_PER_OBJECT * float(found.scores[found.scores >= LOWEST_CHANCE].float().sum())
+
+
+class Headroom:
+    """Works out the limits that an image needs, from what it gave under lower ones.
+
+    Args:
+        threshold: the lowest score that is wanted.
+        fixed: the config keys that the user set. Their limits stay as they are.
+    """
+
+    def __init__(self, model: nn.Module, threshold: float, fixed: Collection[str]) -> None:
+        self._threshold = threshold
+        # A limit of 0 or less is switched off.
+        self._usual = {name: value for name, value in limits_of(model).items() if value > 0}
+        self._rooms = [r for r in ROOMS if r.key not in fixed and r.attribute in self._usual]
+        self._detections = [] if DETECTIONS in fixed else [*self._usual.keys() & DETECTION_LIMITS]
+
+    def needed(self, found: Instances, tried: Limits | None = None) -> Limits | None:
+        """Higher limits, if `found` fills one of those `tried` (by default, the model's own)."""
+        limits = tried or self._usual
+        proposals, most = proposals_needed(found), _most_detections(found)
+        passing = int((found.scores >= self._threshold).sum())
+        # Empty boxes are dropped after the limit, so a full list may be a little short of it.
+        full = any(limits[n] < most and passing >= 0.9 * limits[n] for n in self._detections)
+        if not (full or any(limits[r.attribute] < min(proposals, r.ceiling) for r in self._rooms)):
+            return None
+        wanted = dict.fromkeys(self._detections, most)
+        for room in self._rooms:
+            wanted[room.attribute] = min(round(GROWTH * room.factor * proposals), room.ceiling)
+        # Thousands of boxes that are not wanted would each get a mask.
+        floor = dict.fromkeys(THRESHOLDS, min(self._threshold, LOWEST_CHANCE))
+        return {name: max(limits[name], size) for name, size in wanted.items()} | floor
+
+    def limit_reached(self, found: Instances) -> str | None:
+        """The limit that leaves this image's final detections incomplete, if one does."""
+        passing = int((found.scores >= self._threshold).sum())
+        for name in self._detections:
+            if passing >= (most := max(self._usual[name], _most_detections(found))):
+                return f"the limit of {most:,} detections"
+        for room in self._rooms:
+            if proposals_needed(found) > (most := max(self._usual[room.attribute], room.ceiling)):
+                return f"the limit of {most:,} for {room.key}"
+        return None
+
+
+def limits_of(model: nn.Module) -> Limits:
+    """The model's limits and score threshold, as they are now."""
+    return {name: holder[key] for name, holder, key in _places(model, ATTRIBUTES)}
+
+
+@contextmanager
+def under(limits: Limits, model: nn.Module) -> Iterator[None]:
+    """Give the model these limits for a while."""
+    before = [(name, holder, key, holder[key]) for name, holder, key in _places(model, limits)]
+    try:
+        for name, holder, key, _ in before:
+            holder[key] = limits[name]
+        yield
+    finally:
+        for _, holder, key, value in before:
+            holder[key] = value
+
+
+def lower_threshold(model: nn.Module, score: float) -> None:
+    """Make sure that the model itself drops no detection that scores above this."""
+    for _, holder, key in _places(model, THRESHOLDS):
+        holder[key] = min(holder[key], score)
+
+
+def _places(model: nn.Module, names: Collection[str]) -> Iterator[tuple[str, dict[Any, Any], Any]]:
+    """Each of these attributes that a module has: its name, a dictionary and the key in that."""
+    for values in map(vars, model.modules()):
+        for name in values.keys() & names:
+            by_mode = isinstance(values[name], dict)  # the RPN's, whose key is `training`
+            yield (name, values[name], False) if by_mode else (name, values, name)
+
+
+def _most_detections(found: Instances) -> int:
+    if not found.has("pred_masks"):
+        return MAX_DETECTIONS
+    height, width = found.image_size
+    return min(MAX_DETECTIONS, max(MAX_MASK_BYTES // (height * width), 100))
