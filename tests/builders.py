@@ -71,6 +71,22 @@ def write_voc(folder, labels):
         )
 
 
+def labelme_shape(label, kind, *points, group=None, **more):
+    return {"label": label, "points": points, "group_id": group, "shape_type": kind, **more}
+
+
+def write_shapes_file(path, image, shapes):
+    size = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
+    document = {"version": "5", "shapes": shapes, "imagePath": image, "imageData": None, **size}
+    write(path, json.dumps(document, indent=1))
+
+
+def write_labelme(folder, labels):
+    for image, boxes in labels.items():
+        shapes = [labelme_shape(n, "rectangle", [x, y], [x + w, y + h]) for n, x, y, w, h in boxes]
+        write_shapes_file((folder / image).with_suffix(".json"), image, shapes)
+
+
 def build(root, format, splits=SPLITS):
     """Write `splits` in the most common layout of a format."""
     for split, labels in splits.items():
@@ -80,6 +96,9 @@ def build(root, format, splits=SPLITS):
         elif format == "yolo":
             write_images(root / "images" / split, labels)
             write_yolo(root / "labels" / split, labels)
+        elif format == "labelme":
+            write_images(root / split, labels)
+            write_labelme(root / split, labels)
         else:
             write_images(root / "JPEGImages", labels)
             write_voc(root / "Annotations", labels)

@@ -46,6 +46,7 @@ class Sample:
     boxes: list[Box] = field(default_factory=list)
     size: tuple[int, int] | None = None  # width and height, as the labels state them
     image_id: int | None = None
+    source_id: Any = None  # the id as a COCO file spells it
     normalized: bool = False  # coordinates are fractions of the image, not pixels
 
 
@@ -56,7 +57,9 @@ class Labels:
     splits: dict[str, list[Sample]] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
+    category_ids: dict[str, dict[str, Any]] = field(default_factory=dict)  # by COCO file and name
     keypoint_names: list[str] = field(default_factory=list)
+    flip_indices: list[int] = field(default_factory=list)  # what mirroring makes of each keypoint
     notes: list[str] = field(default_factory=list)
     defects: list[Defect] = field(default_factory=list)
 
@@ -99,6 +102,9 @@ class Dataset:
     defects: list[Defect] = field(default_factory=list)
     held_out: bool = False
     """Whether "val" was cut from the training images, because the data has none of its own."""
+    keypoint_flips: list[tuple[str, str]] = field(default_factory=list)
+    """The keypoints that swap in a mirror, by YOLO's flip_idx or else by their names. One that
+    flip_idx leaves in place is paired with itself, so an empty list means that nothing is known."""
 
 
 def reindex(

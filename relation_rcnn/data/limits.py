@@ -11,6 +11,7 @@ MAX_YAML_ALIASES = 20
 
 MAX_YAML_BYTES = 2**20
 MAX_LABEL_BYTES = 32 * 2**20  # the labels of one image
+MAX_LABELME_BYTES = 2**30  # these may hold their image too
 MAX_INDEX_BYTES = 8 * 2**30  # a file that covers a split: COCO JSON, or a list of images
 
 

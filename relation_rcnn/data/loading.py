@@ -7,8 +7,11 @@ from pathlib import Path
 from ..errors import InputError
 from .dataset import Dataset, Labels, Record
 from .formats import READERS, TITLES
+from .formats.class_names import merge_spellings
+from .formats.passed_over import report_passed_over
 from .formats.tree import Tree, fold, suffix
 from .formats.yolo_config import YAML_SUFFIXES
+from .keypoints import flip_pairs
 from .records import check_split, settle_keypoints, settle_masks
 from .splits import HOLD_OUT_RULES, arrange, is_split, report_copies
 
@@ -28,7 +31,7 @@ def load_dataset(
 
     Args:
         path: a dataset's folder, a YOLO data.yaml, or one COCO JSON file, which is left unsplit.
-        format: "coco", "yolo" or "voc"; by default the first of these that the folder holds.
+        format: "coco", "yolo", "voc" or "labelme"; by default the first that the folder holds.
         seed: chooses the validation images where the data has none.
         keypoints: prefer COCO's person_keypoints_*.json to its instances_*.json.
         hold_out: how to make a validation split where the data has none. "stable" gives each
@@ -60,13 +63,16 @@ def inspect_dataset(
     path = os.path.abspath(os.path.expanduser(path))
     tree, format, files, note = _choose(path, format)
     labels = READERS[format].read(tree, files, keypoints)
+    whole = suffix(path) != ".json" or os.path.isdir(path)
+    if whole and not any(defect.fatal for defect in labels.defects):
+        report_passed_over(tree, labels, os.path.isdir(path))
+    merge_spellings(labels)
     samples, names = arrange(labels)
     splits = {split: check_split(samples.pop(split), labels) for split in list(samples)}
     records = [record for split in splits.values() for record in split]
     has_masks, keypoint_names = settle_masks(records, labels), settle_keypoints(records, labels)
     has_own_val = "val" in splits
     if not any(defect.fatal for defect in labels.defects):
-        whole = suffix(path) != ".json" or os.path.isdir(path)
         report_copies(splits, labels)
         choose = HOLD_OUT_RULES[hold_out]
         if choose and whole and "train" in splits and not has_own_val:
@@ -85,6 +91,7 @@ def inspect_dataset(
         source_names={split: names.get(split, split) for split in splits},
         defects=labels.defects,
         held_out="val" in splits and not has_own_val,
+        keypoint_flips=flip_pairs(keypoint_names, labels.flip_indices),
     )
 
 
@@ -129,6 +136,9 @@ def _check_coverage(
         labels.fail("no images", path, "found none that the labels refer to")
     elif whole and "train" in splits and not used["train"]:
         labels.fail("no boxes", path, "the training split has none")
+    elif whole and "train" in splits and not _can_train(splits["train"]):
+        detail = "all in the training split are marked iscrowd, ignore or difficult"
+        labels.fail("no boxes to train on", path, detail)
     elif "train" in splits:
         unseen = sorted(set().union(*used.values()) - used["train"])
         if unseen:
@@ -139,12 +149,16 @@ def _check_coverage(
     labels.notes += [f"The split {names.get(s, s)} has no boxes." for s in splits if not used[s]]
 
 
+def _can_train(records: list[Record]) -> bool:
+    return any(not a["iscrowd"] for record in records for a in record["annotations"])
+
+
 def _with_validation(
     splits: dict[str, list[Record]], chosen: set[str], labels: Labels
 ) -> dict[str, list[Record]]:
     """Move the chosen training images to "val", unless that leaves nothing to train on."""
     train = [record for record in splits["train"] if record["file_name"] not in chosen]
-    if not chosen or not any(not a["iscrowd"] for record in train for a in record["annotations"]):
+    if not chosen or not _can_train(train):
         note = "There is no validation split, and too few different photos to make one."
         if chosen:
             note += f" With more, {len(chosen):,} of those trained on now will be held out."

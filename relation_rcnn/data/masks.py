@@ -1,5 +1,6 @@
 """Polygons and run-length masks: their validity, extent and area."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,13 @@ def area(mask: Mask) -> float:
 def rectangle(xywh: list[float]) -> Polygons:
     x, y, width, height = xywh
     return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+
+
+def around_turned(xywh: list[float], degrees: float) -> list[float]:
+    """The upright box around one that is turned about its centre."""
+    if not degrees % 180:
+        return xywh
+    x, y, width, height = xywh
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    wide, high = width * cos + height * sin, width * sin + height * cos
+    return [round(v, 6) for v in (x + (width - wide) / 2, y + (height - high) / 2, wide, high)]

@@ -1,7 +1,10 @@
 """Text and values as label files spell them. Callers add the file's name to an error."""
 
+import json
 import math
+import mmap
 import os
+import re
 import reprlib
 import unicodedata
 from typing import Any
@@ -30,6 +33,32 @@ def read_lines(path: str, limit: int = MAX_LABEL_BYTES) -> list[tuple[int, str]]
     """The stripped lines that hold something, each with its number."""
     lines = enumerate(map(str.strip, read_text(path, limit).splitlines()), 1)
     return [(index, line) for index, line in lines if line]
+
+
+def read_json(path: str, limit: int) -> Any:
+    data = read_bytes(path, limit)
+    try:
+        return json.loads(data)
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON ({error})") from None
+
+
+def contains(path: str, pattern: bytes) -> bool:
+    """Whether a file that may be large, empty or unreadable matches a regular expression."""
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return re.search(pattern, data) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    found = document.get(key) or []
+    if not isinstance(found, list) or not all(isinstance(entry, dict) for entry in found):
+        raise InputError(f'"{key}" should be a list of objects')
+    return found
 
 
 def number(value: Any, what: str) -> float:

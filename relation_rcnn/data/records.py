@@ -41,6 +41,8 @@ def check_split(samples: list[Sample], labels: Labels) -> list[Record]:
                     "annotations": _annotations(sample, width, height, class_ids, labels),
                 }
             )
+            if ids_in_file := labels.category_ids.get(sample.source):
+                records[-1].update(source_id=sample.source_id, category_ids=ids_in_file)
     return records
 
 

@@ -24,11 +24,13 @@ def register_records(
     *,
     label: str,
     keypoint_names: Sequence[str] | None = None,
+    keypoint_flips: Sequence[tuple[str, str]] | None = None,
 ) -> str:
     """Register records under a new name made from `label`, and return that name.
 
     Their `category_id` must index `classes`. Where two records share an `image_id`, as those of
-    joined splits may, the registered copies are numbered afresh.
+    joined splits may, the registered copies are numbered afresh. `keypoint_flips` are the pairs
+    that swap in a mirror; by default the names tell.
     """
     stem = re.sub(r"[^\w-]+", "_", label) or "dataset"
     candidates = (stem if index == 1 else f"{stem}_{index}" for index in count(1))
@@ -55,7 +57,9 @@ def register_records(
     metadata.set(thing_classes=list(classes), evaluator_type="coco", json_file=json_file)
     if keypoint_names:
         names = list(keypoint_names)
-        metadata.set(keypoint_names=names, keypoint_flip_map=flip_pairs(names))
+        metadata.set(
+            keypoint_names=names, keypoint_flip_map=list(keypoint_flips or flip_pairs(names))
+        )
         if tuple(names) == PERSON_KEYPOINTS:
             metadata.set(keypoint_connection_rules=KEYPOINT_CONNECTION_RULES)
     return name

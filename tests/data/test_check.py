@@ -15,6 +15,7 @@ LABEL_FILES = {
     "coco": "annotations/train.json",
     "yolo": "labels/train/a.txt",
     "voc": "Annotations/a.xml",
+    "labelme": "train/a.json",
 }
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(
     f"a{level + 1}: &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]\n" for level in range(9)
@@ -74,6 +75,10 @@ def test_sizes_are_compared_upright(tmp_path, format):
         ("coco", None, '"images"', "images", "not valid JSON"),
         ("coco", None, '"id": 2,\n   "file', '"id": 1,\n   "file', "two images have the id 1"),
         ("coco", None, '"bbox": [', '"bbox": [1,', "has 5 values"),
+        ("coco", None, '"bbox": [', '"bbox_mode": 3, "bbox": [', "XYWH_REL"),
+        ("yolo", "data.yaml", "names:", "kpt_shape: [2, 3]\nflip_idx: [1, 1]\nnames:", "flip_idx"),
+        ("labelme", None, '"shapes"', "shapes", "not valid JSON"),
+        ("labelme", None, "rectangle", "spline", "a cat is a spline"),
         ("voc", None, "<xmin>8</xmin>", "", "<xmin> of a cat should be a number, but is missing"),
         ("voc", None, "</annotation>", "", "not valid XML"),
         ("voc", None, "?>", '?><!DOCTYPE a [<!ENTITY x "y">]>', "entities"),
@@ -96,7 +101,9 @@ def test_fractions_where_pixels_belong(tmp_path):
 
 def test_nothing_to_read(tmp_path):
     assert "does not exist" in refusal(tmp_path / "typo")
-    assert "found no COCO JSON or YOLO or Pascal VOC XML labels" in refusal(tmp_path)
+    assert "found no COCO JSON or YOLO or Pascal VOC XML or LabelMe JSON labels" in refusal(
+        tmp_path
+    )
     assert "no boxes" in refusal(build(tmp_path, "coco", {"train": {"a.jpg": []}}))
 
 

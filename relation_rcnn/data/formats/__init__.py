@@ -4,7 +4,7 @@ A reader has two functions. `find(tree)` returns the files that show a folder to
 and `read(tree, files, keypoints)` returns their `Labels`. `data/records.py` then checks those.
 """
 
-from . import coco, voc, yolo
+from . import coco, labelme, voc, yolo
 
-READERS = {"coco": coco, "yolo": yolo, "voc": voc}  # in order of preference
-TITLES = {"coco": "COCO JSON", "yolo": "YOLO", "voc": "Pascal VOC XML"}
+READERS = {"coco": coco, "yolo": yolo, "voc": voc, "labelme": labelme}  # in order of preference
+TITLES = {"coco": "COCO JSON", "yolo": "YOLO", "voc": "Pascal VOC XML", "labelme": "LabelMe JSON"}

@@ -1,7 +1,5 @@
 """Reads COCO JSON: COCO's own layout, and the exports of Roboflow, CVAT and FiftyOne."""
 
-import json
-import mmap
 import os
 import re
 from typing import Any
@@ -9,13 +7,26 @@ from typing import Any
 from ...errors import InputError
 from ..dataset import Box, Labels, Sample
 from ..limits import MAX_CLASSES, MAX_INDEX_BYTES, MAX_KEYPOINTS, enforce
-from ..parsing import class_name, flag, integer, number, numbers, read_bytes, stated_size
+from ..masks import around_turned
+from ..parsing import (
+    class_name,
+    contains,
+    entries,
+    flag,
+    integer,
+    number,
+    numbers,
+    read_json,
+    stated_size,
+)
 from ..splits import canonical_split, is_split, split_in
+from . import labelme
 from .tree import Tree, fold, parts, stem
 
 _OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
 _KEYPOINTS = "person_keypoints_"
 _IMAGE_FOLDERS = ("images", "", "data", "JPEGImages", "imgs", "img")
+_BOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")  # Detectron2's, by value
 
 
 def find(tree: Tree) -> list[str]:
@@ -26,14 +37,11 @@ def _looks_like_coco(path: str) -> bool:
     name = fold(stem(path))
     if name.startswith(_OTHER_TASKS):
         return False
-    # By name first, so that a damaged file is reported and not passed over.
-    if is_split(name) or name.startswith(("instances_", _KEYPOINTS, "_annotations.coco")):
+    if contains(path, rb'"images"\s*:\s*\[\s*\{'):
         return True
-    try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return re.search(rb'"images"\s*:\s*\[\s*\{', data) is not None
-    except (OSError, ValueError):
-        return False
+    # By name too, so that a damaged file is reported and not passed over.
+    named = is_split(name) or name.startswith(("instances_", _KEYPOINTS, "_annotations.coco"))
+    return named and not contains(path, labelme.SIGNATURE)
 
 
 def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
@@ -55,7 +63,20 @@ def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
         with labels.reading(path):
             _read_file(tree, path, split, labels)
     labels.classes = list(dict.fromkeys(labels.classes))
+    _settle_crowds(labels, training or set(files))
     return labels
+
+
+def _settle_crowds(labels: Labels, training: set[str]) -> None:
+    """Where every training object is a crowd's mask, iscrowd only tells how masks are stored."""
+    samples = [sample for split in labels.splits.values() for sample in split]
+    boxes = [box for sample in samples if sample.source in training for box in sample.boxes]
+    if boxes and all(box.crowd and isinstance(box.segmentation, dict) for box in boxes):
+        for box in (box for sample in samples for box in sample.boxes):
+            box.crowd = box.crowd and not isinstance(box.segmentation, dict)
+        labels.notes.append(
+            "Every mask has iscrowd 1, as a brush leaves it, so each is one object."
+        )
 
 
 def _own_name(tree: Tree, path: str) -> str:
@@ -66,21 +87,22 @@ def _own_name(tree: Tree, path: str) -> str:
 
 def _read_file(tree: Tree, path: str, split: str, labels: Labels) -> None:
     document = _parse(path)
-    names = _read_categories(document, labels)
-    images = _entries(document, "images")
+    names = _read_categories(document, path, labels)
+    images = entries(document, "images")
     written = [_file_name(image) for image in images]
     folder = _image_folder(tree, path, split, written)
     samples: dict[int | str, Sample] = {}
-    for image, name in zip(images, written):
+    for image, name, found in zip(images, written, tree.locate_images([folder], written)):
         key = _key(image, "id")
         if key in samples:
             raise InputError(f"two images have the id {key}")
-        file = tree.locate(folder, name) or os.path.join(folder, *parts(name))
+        file = found or os.path.join(folder, *parts(name))
         samples[key] = Sample(file, path, image_id=key if isinstance(key, int) else None)
+        samples[key].source_id = image["id"]
         with labels.reading(path, name):
             samples[key].size = stated_size(image.get("width"), image.get("height"))
         labels.add(split, samples[key])
-    for index, annotation in enumerate(_entries(document, "annotations")):
+    for index, annotation in enumerate(entries(document, "annotations")):
         place = f"annotation {annotation.get('id', index)}"
         with labels.reading(path, place):
             image_id, category = _key(annotation, "image_id"), _key(annotation, "category_id")
@@ -94,23 +116,10 @@ def _read_file(tree: Tree, path: str, split: str, labels: Labels) -> None:
 
 
 def _parse(path: str) -> dict[str, Any]:
-    data = read_bytes(path, MAX_INDEX_BYTES)
-    try:
-        document = json.loads(data)
-    except UnicodeDecodeError:
-        raise InputError("not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON ({error})") from None
+    document = read_json(path, MAX_INDEX_BYTES)
     if not isinstance(document, dict) or not {"images", "categories"} <= document.keys():
         raise InputError('not COCO JSON, which is an object with "images" and "categories"')
     return document
-
-
-def _entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    entries = document.get(key) or []
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f'"{key}" should be a list of objects')
-    return entries
 
 
 def _key(entry: dict[str, Any], field: str) -> int | str:
@@ -131,22 +140,23 @@ def _file_name(image: dict[str, Any]) -> str:
     return name
 
 
-def _read_categories(document: dict[str, Any], labels: Labels) -> dict[int | str, str]:
+def _read_categories(document: dict[str, Any], path: str, labels: Labels) -> dict[int | str, str]:
     """Add a file's classes to `labels`, and return their names by id."""
-    entries = _entries(document, "categories")
-    enforce(len(entries), MAX_CLASSES, "categories")
+    categories = entries(document, "categories")
+    enforce(len(categories), MAX_CLASSES, "categories")
     names: dict[int | str, str] = {}
     children: dict[str, set[int | str]] = {}
-    for entry in sorted(entries, key=lambda entry: _order(_key(entry, "id"))):
+    for entry in sorted(categories, key=lambda entry: _order(_key(entry, "id"))):
         key, name = _key(entry, "id"), class_name(entry.get("name"))
         if names.setdefault(key, name) != name:
             raise InputError(f"the categories {names[key]} and {name} have the same id, {key}")
+        labels.category_ids.setdefault(path, {})[name] = entry["id"]
         if str(entry.get("supercategory") or "").strip():
             children.setdefault(class_name(entry["supercategory"]), set()).add(key)
         if isinstance(entry.get("keypoints"), list) and not labels.keypoint_names:
             enforce(len(entry["keypoints"]), MAX_KEYPOINTS, "keypoints")
             labels.keypoint_names = [class_name(point) for point in entry["keypoints"]]
-    used = {_key(annotation, "category_id") for annotation in _entries(document, "annotations")}
+    used = {_key(annotation, "category_id") for annotation in entries(document, "annotations")}
     # A category with no boxes is no class if it is the parent of another, as Roboflow's is.
     labels.classes += [
         name for key, name in names.items() if key in used or children.get(name, {key}) == {key}
@@ -179,7 +189,7 @@ def _image_folder(tree: Tree, path: str, split: str, names: list[str]) -> str:
     probes = names[:: max(1, len(names) // 50)]
 
     def score(folder: str) -> tuple[int, int, bool]:
-        found = {tree.locate(folder, name) for name in probes} - {None}
+        found = set(tree.locate_images([folder], probes)) - {None}
         as_written = sum(tree.find(folder, parts(name)) is not None for name in probes)
         return len(found), as_written, bool(found or tree.listing(folder).images)
 
@@ -187,8 +197,12 @@ def _image_folder(tree: Tree, path: str, split: str, names: list[str]) -> str:
 
 
 def _box(annotation: dict[str, Any], name: str) -> Box:
-    crowd = any(flag(annotation.get(key), key) for key in ("iscrowd", "ignore", "difficult"))
-    box = Box(name, numbers(annotation.get("bbox") or [], '"bbox"'), crowd)
+    attributes = annotation.get("attributes")
+    attributes = attributes if isinstance(attributes, dict) else {}
+    # CVAT, known by its "occluded" attribute, sets iscrowd on any mask that was drawn with a brush.
+    brushed = "occluded" in attributes and isinstance(annotation.get("segmentation"), dict)
+    marks = ("ignore", "difficult") if brushed else ("iscrowd", "ignore", "difficult")
+    box = Box(name, _xywh(annotation), any(flag(annotation.get(key), key) for key in marks))
     if annotation.get("area"):
         box.area = number(annotation["area"], '"area"')
     if annotation.get("keypoints"):
@@ -201,4 +215,25 @@ def _box(annotation: dict[str, Any], name: str) -> Box:
         box.segmentation = [numbers(polygon, '"segmentation"') for polygon in polygons]
     if len(box.xywh) != 4 and (box.xywh or not box.segmentation):
         raise InputError(f'"bbox" should be [x, y, width, height], but has {len(box.xywh)} values')
+    if attributes.get("rotation") and not box.segmentation:  # a mask is stored already turned
+        box.xywh = around_turned(box.xywh, number(attributes["rotation"], '"rotation"'))
     return box
+
+
+def _xywh(annotation: dict[str, Any]) -> list[float]:
+    """The box as COCO has it. Files made from Detectron2's records may state another bbox_mode."""
+    values, mode = numbers(annotation.get("bbox") or [], '"bbox"'), annotation.get("bbox_mode")
+    if mode is None or not values:
+        return values
+    if name := re.search(r"XY[A-Z]+_[A-Z]+", str(mode)):
+        mode = name[0]
+    else:
+        mode = dict(enumerate(_BOX_MODES)).get(integer(mode, '"bbox_mode"'), mode)
+    match mode, values:
+        case "XYWH_ABS", _:
+            return values
+        case "XYXY_ABS", [left, top, right, bottom] if right >= left and bottom >= top:
+            return [left, top, right - left, bottom - top]
+        case "XYWHA_ABS", [x, y, width, height, degrees]:
+            return around_turned([x - width / 2, y - height / 2, width, height], degrees)
+    raise InputError(f'"bbox" {values} is not a box in pixels with the "bbox_mode" {mode}')

@@ -1,14 +1,25 @@
 """Finds files as labels name them: with Windows paths, in another case, or on another machine."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...errors import InputError
 from ..images import IMAGE_SUFFIXES
 from ..limits import MAX_FILES
+from ..splits import canonical_split, is_split
+
+# Ultralytics, YOLOv5, Detectron2 and Python's venv leave one of these in the folders they fill.
+_TOOL_FILES = ("args.yaml", "opt.yaml", "last_checkpoint", "pyvenv.cfg")
+# A folder of one of these names is a tool's if it holds an entry that matches.
+_TOOL_FOLDERS = {
+    "runs": r"(detect|segment|pose|obb|classify|track|predict|exp)\d*|.*-(seg|cls)",
+    "output": r"check|predict|eval|upgrade|inference",
+    "wandb": r".*run-.*",
+}
 
 
 def fold(name: str) -> str:
@@ -52,6 +63,7 @@ class Tree:
 
     def __init__(self, root: str) -> None:
         self.root = root
+        self.tool_folders: set[str] = set()  # those that a walk left out
         self._listings: dict[str, Listing] = {}
 
     def listing(self, folder: str) -> Listing:
@@ -60,7 +72,10 @@ class Tree:
         return self._listings[folder]
 
     def walk(self, top: str) -> Iterator[str]:
-        """`top` and every folder under it, shallowest first. Links are followed, but not loops."""
+        """`top` and every folder under it, shallowest first. Links are followed, but not loops.
+
+        Folders of a tool's results are left out: their predictions look just like labels.
+        """
         queue, count = [(top, frozenset[str]())], 0
         for folder, ancestors in queue:
             real = os.path.realpath(folder)
@@ -71,7 +86,20 @@ class Tree:
             if count > MAX_FILES:
                 raise InputError(f"{top} holds more files than the limit of {MAX_FILES:,}")
             yield folder
-            queue.extend((child, ancestors | {real}) for child in listing.folders)
+            for child in listing.folders:
+                if self._holds_results(child):
+                    self.tool_folders.add(child)
+                else:
+                    queue.append((child, ancestors | {real}))
+
+    def _holds_results(self, folder: str) -> bool:
+        names = self.listing(folder).by_name
+        pattern = _TOOL_FOLDERS.get(os.path.basename(folder))
+        if pattern and any(re.fullmatch(pattern, name) for name in names):
+            return True
+        if is_split(os.path.basename(folder)) and self.find(folder, ["exp", "labels"]):
+            return True  # YOLOv5's runs/val/exp
+        return any(name in names for name in _TOOL_FILES)
 
     @cached_property
     def folders(self) -> list[str]:
@@ -102,12 +130,36 @@ class Tree:
         """The entry that a label file means by `written`, which may be another machine's path.
 
         Leading parts are dropped, down to the last `keep`, until the rest is found in `folder`.
+        An image whose own folder is there is looked for nowhere else.
         """
         if os.path.isabs(written) and os.path.exists(written):
             return os.path.normpath(written)
         names = parts(written)
-        tails = (names[start:] for start in range(len(names) - keep + 1))
-        return next(filter(None, (self.find(folder, tail) for tail in tails)), None)
+        for start in range(len(names) - keep + 1):
+            *inner, name = names[start:]
+            place = self.find(folder, inner)
+            found = self.find(place, [name]) if place else None
+            if found or (place and inner and suffix(name) in IMAGE_SUFFIXES):
+                return found
+        return None
+
+    def locate_images(self, folders: Sequence[str], written: Sequence[str]) -> list[str | None]:
+        """The image that each entry of one list means, in the first of `folders` that has it.
+
+        A path's folders are dropped only as far as its fellows' are. Where cam1/1.png is found as
+        written, cam2/0.png is missing, and is not some other 0.png.
+        """
+        found = [next(filter(None, (self.locate(f, n) for f in folders)), None) for n in written]
+        cuts = [_cut(name, path) for name, path in zip(written, found)]
+        most_kept: dict[tuple[str, ...], int] = {}
+        for dropped, kept in cuts:
+            most_kept[dropped] = max(kept, most_kept.get(dropped, 0))
+        for index, (dropped, kept) in enumerate(cuts):
+            fellows = max((most_kept.get(dropped[:n], 0) for n in range(len(dropped))), default=0)
+            relative = not re.match(r"\s*([/\\]|\w+:|\.\.)", written[index])
+            if kept < fellows or (kept == fellows == 1 and relative):
+                found[index] = None
+        return found
 
     def counterparts(self, folder: str, old: Iterable[str], new: Iterable[str]) -> list[str]:
         """The folders that mirror `folder`, as labels/train mirrors images/train.
@@ -121,8 +173,27 @@ class Tree:
                 return []
             above, name = os.path.split(above)
             below.insert(0, name)
-        mirrors = (self.find(os.path.dirname(above), [*parts(name), *below]) for name in new)
-        return [mirror for mirror in mirrors if mirror]
+        tops = filter(None, (self.find(os.path.dirname(above), parts(name)) for name in new))
+        return list(filter(None, (self._mirror(above, top, below) for top in tops)))
+
+    def _mirror(self, own: str, other: str, below: list[str]) -> str | None:
+        """`below` under `other`, where valid stands for val unless `own` has a valid too."""
+        if (exact := self.find(other, below)) or not is_split(below[0]):
+            return exact
+        for name in map(os.path.basename, self.listing(other).folders):
+            if canonical_split(name) == canonical_split(below[0]) and not self.find(own, [name]):
+                return self.find(other, [name, *below[1:]])
+        return None
+
+
+def _cut(written: str, path: str | None) -> tuple[tuple[str, ...], int]:
+    """The leading parts of `written` that `path` lacks, and how many parts the two share."""
+    names, kept = parts(fold(written)), 0
+    for name, real in zip(reversed(names), reversed(parts(fold(path or "")))):
+        if name != real:
+            break
+        kept += 1
+    return tuple(names[: len(names) - kept]), kept
 
 
 def _list(folder: str) -> Listing:

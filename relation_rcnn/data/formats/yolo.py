@@ -5,16 +5,30 @@ import os
 from ...errors import InputError
 from ..dataset import Box, Labels, Sample
 from ..keypoints import PERSON_KEYPOINTS
-from ..limits import MAX_BOXES_PER_IMAGE, MAX_CLASSES, MAX_INDEX_BYTES, enforce
-from ..masks import bounds
-from ..parsing import integer, numbers, read_lines
+from ..limits import MAX_CLASSES, MAX_INDEX_BYTES
+from ..parsing import numbers, read_lines
 from ..splits import canonical_split, is_split, split_in
 from .tree import Tree, fold, parts, stem, suffix
-from .yolo_config import NAME_LISTS, YAML_SUFFIXES, Config, find_config, read_config, resolve
+from .yolo_config import (
+    NAME_LISTS,
+    YAML_SUFFIXES,
+    Config,
+    find_config,
+    names_in,
+    read_config,
+    resolve,
+)
+from .yolo_lines import (
+    LARGEST_FRACTION,
+    Columns,
+    Line,
+    as_box,
+    count_trailing,
+    infer_columns,
+    read_label_file,
+)
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
-# Tools let a box overhang the image a little. Anything further is in pixels.
-_LARGEST_FRACTION = 1.5
 
 
 def find(tree: Tree) -> list[str]:
@@ -38,17 +52,50 @@ def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
         for source in sources:
             is_folder = os.path.isdir(source)
             images = (_folder_images if is_folder else _listed_images)(tree, source, labels)
-            _read_images(tree, config, split, source, images, labels)
-    if not config.names:
-        samples = (sample for samples in labels.splits.values() for sample in samples)
-        count = max((int(box.name) + 1 for s in samples for box in s.boxes), default=0)
-        config.names = {index: str(index) for index in range(count)}
-        labels.notes.append("Found no data.yaml or classes.txt, so classes are named by number.")
-    labels.categories = list(config.names.values())
-    labels.classes = list(dict.fromkeys(labels.categories))
-    if config.keypoints == len(PERSON_KEYPOINTS) and labels.classes == ["person"]:
-        labels.keypoint_names = list(PERSON_KEYPOINTS)
+            _add_images(tree, split, source, images, labels)
+    _report_unused_labels(tree, labels)
+    splits = sorted(labels.splits, key=lambda split: canonical_split(split) != "train")
+    samples = [s for split in splits for s in labels.splits[split] if s.source != s.image]
+    _read_classes_and_boxes(tree, config, samples, labels)
+    labels.keypoint_names, labels.flip_indices = config.keypoint_names, config.flip_indices
+    if not labels.keypoint_names and labels.classes == ["person"]:
+        sizes = {len(box.keypoints) for s in samples for box in s.boxes if box.keypoints}
+        if sizes == {3 * len(PERSON_KEYPOINTS)}:
+            labels.keypoint_names = list(PERSON_KEYPOINTS)
     return labels
+
+
+def _read_classes_and_boxes(
+    tree: Tree, config: Config, samples: list[Sample], labels: Labels
+) -> None:
+    """The first samples' list of names sets the order of the classes."""
+    lines: dict[str, list[Line]] = {}
+    lists: dict[str, Config] = {}
+    for path in dict.fromkeys(sample.source for sample in samples):
+        with labels.reading(path):
+            lines[path] = read_label_file(path)
+    for folder in dict.fromkeys(map(os.path.dirname, lines)):
+        with labels.reading(folder):
+            lists[folder] = names_in(tree, folder, config)
+    columns = config.columns or Columns()
+    with labels.reading(config.file or tree.root):
+        columns = config.columns or infer_columns(line for file in lines.values() for line in file)
+    scored = 0
+    for sample in samples:
+        own, names = lines.get(sample.source, []), lists.get(os.path.dirname(sample.source), config)
+        with labels.reading(sample.source):
+            trailing = count_trailing(own, columns)
+            sample.boxes = _boxes(sample.source, own, trailing, columns, names, labels)
+            scored += len(own) if trailing else 0
+    if scored:
+        labels.notes.append(f"Ignored the confidence or track id that ends {scored:,} lines.")
+    first, *others = (list(found.names.values()) for found in lists.values() or [config])
+    if not config.names:
+        count = max((int(box.name) + 1 for s in samples for box in s.boxes), default=0)
+        first = [str(index) for index in range(count)]
+        labels.notes.append("Found no data.yaml or classes.txt, so classes are named by number.")
+    labels.categories = first
+    labels.classes = list(dict.fromkeys(name for names in [first, *others] for name in names))
 
 
 def _label_folders(tree: Tree, folder: str) -> list[str]:
@@ -121,7 +168,11 @@ def _folder_images(tree: Tree, top: str, labels: Labels) -> list[str]:
             continue
         for path in tree.listing(place).files:
             if fold(stem(path)) not in listing.images_by_stem and _holds_boxes(path):
-                labels.fail("missing image", path, f"no image in {folder} has this name")
+                labels.fail(
+                    "missing image",
+                    path,
+                    f"no image of a type that is read in {folder} has this name",
+                )
     return images
 
 
@@ -140,65 +191,66 @@ def _listed_images(tree: Tree, path: str, labels: Labels) -> list[str]:
     folders = [here, tree.root, *filter(None, [tree.find(here, ["images"])])]
     images = []
     with labels.reading(path):
-        for _, line in read_lines(path, MAX_INDEX_BYTES):
-            found = filter(None, (tree.locate(folder, line) for folder in folders))
-            images.append(next(found, os.path.join(here, *parts(line))))
+        lines = [line for _, line in read_lines(path, MAX_INDEX_BYTES)]
+        for line, found in zip(lines, tree.locate_images(folders, lines)):
+            images.append(found or os.path.join(here, *parts(line)))
     return images
 
 
-def _read_images(
-    tree: Tree, config: Config, split: str, source: str, images: list[str], labels: Labels
-) -> None:
+def _add_images(tree: Tree, split: str, source: str, images: list[str], labels: Labels) -> None:
     places = {folder: _label_folders(tree, folder) for folder in set(map(os.path.dirname, images))}
     files = [_label_file(tree, places[os.path.dirname(image)], image) for image in images]
     if images and not any(files) and canonical_split(split) == "test":
         labels.warn("split with no label files (left out)", source)
         return
     for image, file in zip(images, files):
-        sample = Sample(image, file or image, normalized=True)
-        labels.add(split, sample)
-        if file:
-            with labels.reading(file):
-                sample.boxes = _read_boxes(file, config, labels)
-        elif os.path.exists(image):
+        labels.add(split, Sample(image, file or image, normalized=True))
+        if not file and os.path.exists(image):
             labels.warn("image with no label file (kept as background)", image)
 
 
-def _read_boxes(path: str, config: Config, labels: Labels) -> list[Box]:
-    lines = [(index, line) for index, line in read_lines(path) if not line.startswith("#")]
-    enforce(len(lines), MAX_BOXES_PER_IMAGE, "boxes")
+def _report_unused_labels(tree: Tree, labels: Labels) -> None:
+    """A label file that no image uses is fatal where an image of its name goes without one."""
+    samples = [sample for split in labels.splits.values() for sample in split]
+    bare = {
+        fold(name): sample.image
+        for sample in samples
+        if sample.source == sample.image
+        for name in (stem(sample.image), os.path.basename(sample.image))
+    }
+    known = {sample.source for sample in samples} | {defect.file for defect in labels.defects}
+    unused = [path for path in tree.with_suffix(".txt") if path not in known and _holds_boxes(path)]
+    if not unused:
+        return
+    owned = set()  # by an image that no split lists, which is reported as passed over
+    for folder in tree.folders:
+        places = _label_folders(tree, folder)
+        owned |= {_label_file(tree, places, image) for image in tree.listing(folder).images}
+    for path in unused:
+        if path in owned:
+            continue
+        if image := bare.get(fold(stem(path))):
+            place = _label_folders(tree, os.path.dirname(image))[0]
+            detail = f"{image} has none; move it to {os.path.join(place, stem(image))}.txt"
+            labels.fail("label file that no image uses", path, detail)
+        else:
+            labels.warn("label file that no image uses (passed over)", path)
+
+
+def _boxes(
+    path: str, lines: list[Line], trailing: int, columns: Columns, config: Config, labels: Labels
+) -> list[Box]:
     boxes = []
-    for index, line in lines:
-        first, *rest = line.split()
-        class_id = integer(first, f"the class on line {index}")
-        box = _box(numbers(rest, f"line {index}"), config, index)
-        if class_id not in (config.names or range(MAX_CLASSES)):
+    for line in lines:
+        box, place = as_box(line, trailing, columns), f"line {line.number}"
+        if line.class_id not in (config.names or range(MAX_CLASSES)):
             known = f"one of the {len(config.names)} in {config.file}" if config.names else "valid"
-            labels.fail("unknown class", path, f"line {index}: class {class_id} is not {known}")
-        elif max(map(abs, box.xywh)) > _LARGEST_FRACTION:
-            detail = f"line {index}: YOLO needs fractions of the image's size, from 0 to 1"
+            labels.fail("unknown class", path, f"{place}: class {line.class_id} is not {known}")
+        elif max(map(abs, box.xywh)) > LARGEST_FRACTION:
+            detail = f"{place}: YOLO needs fractions of the image's size, from 0 to 1"
             labels.fail("pixel coordinates", path, detail)
             break
         else:
-            box.name = config.names.get(class_id, str(class_id))
+            box.name = config.names.get(line.class_id, str(line.class_id))
             boxes.append(box)
     return boxes
-
-
-def _box(values: list[float], config: Config, index: int) -> Box:
-    step = config.keypoint_values
-    if len(values) in (4, 4 + config.keypoints * step):
-        x, y, width, height = values[:4]
-        box = Box("", [x - width / 2, y - height / 2, width, height])
-        points = [values[start : start + step] for start in range(4, len(values), step)]
-        if step == 2:
-            points = [[*point, 2 * (min(point) >= 0 and max(point) > 0)] for point in points]
-        box.keypoints = [value for point in points for value in point] or None
-        return box
-    if len(values) >= 6 and len(values) % 2 == 0 and not config.keypoints:
-        return Box("", bounds([values]), segmentation=[values])
-    expected = f"{config.keypoints} keypoints" if config.keypoints else "a polygon's x y pairs"
-    raise InputError(
-        f"line {index} has {len(values) + 1} values, but should be a class and then "
-        f"x_center y_center width height, {'and' if config.keypoints else 'or'} {expected}"
-    )

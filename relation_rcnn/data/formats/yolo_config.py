@@ -12,6 +12,7 @@ from ..limits import MAX_CLASSES, MAX_KEYPOINTS, MAX_YAML_ALIASES, MAX_YAML_BYTE
 from ..parsing import class_name, integer, read_bytes, read_lines, read_text
 from ..splits import is_split, split_in
 from .tree import Tree, fold, parts, stem, suffix
+from .yolo_lines import Columns
 
 YAML_SUFFIXES = (".yaml", ".yml")
 NAME_LISTS = ("classes.txt", "labels.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -23,8 +24,9 @@ class Config:
     names: dict[int, str] = field(default_factory=dict)
     splits: dict[str, list[str]] = field(default_factory=dict)  # paths, as they are written
     base: str = ""
-    keypoints: int = 0
-    keypoint_values: int = 3  # 2 where a keypoint has no visibility
+    columns: Columns | None = None  # where kpt_shape states them
+    keypoint_names: list[str] = field(default_factory=list)
+    flip_indices: list[int] = field(default_factory=list)
 
 
 class _Loader(yaml.BaseLoader):
@@ -43,7 +45,7 @@ def find_config(tree: Tree) -> list[str]:
     found = [path for path in tree.with_suffix(*YAML_SUFFIXES) if _describes_dataset(path)]
     depth = min((path.count(os.sep) for path in found), default=0)
     found = [path for path in found if path.count(os.sep) == depth]
-    lists = (tree.find(folder, [name]) for folder in tree.folders for name in NAME_LISTS)
+    lists = (_name_list(tree, folder) for folder in tree.folders)
     preferred = [path for path in found if fold(stem(path)) == "data"]
     return preferred or found or [path for path in lists if path][:1]
 
@@ -79,8 +81,52 @@ def read_config(path: str) -> Config:
         if len(sizes) != 2 or sizes[0] < 1 or sizes[1] not in (2, 3):
             raise InputError('"kpt_shape" should be [keypoints, 2] or [keypoints, 3]')
         enforce(sizes[0], MAX_KEYPOINTS, "keypoints")
-        config.keypoints, config.keypoint_values = sizes
+        config.columns = Columns(keypoints=sizes[0], keypoint_values=sizes[1])
+        config.keypoint_names = _keypoint_names(document.get("kpt_names"), sizes[0])
+        config.flip_indices = _flip_indices(document.get("flip_idx"), sizes[0])
     return config
+
+
+def _keypoint_names(stated: Any, count: int) -> list[str]:
+    """kpt_names has a list for each class. A model has one, so lists that differ name nothing."""
+    if not stated:
+        return []
+    found = set()
+    for names in stated.values() if isinstance(stated, dict) else [stated]:
+        if not isinstance(names, list) or len(names) != count:
+            raise InputError(f'"kpt_names" should list the {count} keypoints of "kpt_shape"')
+        found.add(tuple(map(class_name, names)))
+    first, *others = found
+    return [] if others or len(set(first)) < count else list(first)
+
+
+def _flip_indices(stated: Any, count: int) -> list[int]:
+    if not stated:
+        return []
+    indices = [integer(index, '"flip_idx"') for index in stated] if isinstance(stated, list) else []
+    places = list(range(count))
+    if sorted(indices) != places or [indices[index] for index in indices] != places:
+        raise InputError(f'"flip_idx" should swap the {count} keypoints of "kpt_shape" in pairs')
+    return indices
+
+
+def names_in(tree: Tree, folder: str, config: Config) -> Config:
+    """What names the classes of a folder's label files. LabelImg keeps a list in each folder."""
+    if suffix(config.file) in YAML_SUFFIXES:
+        if path := _name_list(tree, folder):
+            own, stated = read_config(path).names, config.names
+            known = set(stated.values())
+            if any(name in known and stated.get(key, name) != name for key, name in own.items()):
+                raise InputError(f"{path} and {config.file} give one class different numbers")
+        return config
+    names = tree.relative(folder)
+    above = [os.path.join(tree.root, *names[:depth]) for depth in range(len(names), -1, -1)]
+    path = next(filter(None, (_name_list(tree, place) for place in above)), config.file)
+    return config if path == config.file else read_config(path)
+
+
+def _name_list(tree: Tree, folder: str) -> str | None:
+    return next(filter(None, (tree.find(folder, [name]) for name in NAME_LISTS)), None)
 
 
 def _names(names: Any) -> dict[int, str]:

@@ -15,13 +15,14 @@ from builders import (
     write,
     write_coco,
     write_images,
+    write_labelme,
     write_voc,
     write_yolo,
 )
 
 from relation_rcnn.data import FORMATS, canonical_split, load_dataset, reindex
 
-WRITERS = {"coco": write_coco, "yolo": write_yolo, "voc": write_voc}
+WRITERS = {"coco": write_coco, "yolo": write_yolo, "voc": write_voc, "labelme": write_labelme}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,8 @@ WRITERS = {"coco": write_coco, "yolo": write_yolo, "voc": write_voc}
         ("voc", "{}", "{}"),
         ("voc", "{}/images", "{}/annotations"),
         ("voc", "images/{}", "annotations/{}"),
+        ("labelme", "{}", "{}"),
+        ("labelme", "images/{}", "annotations/{}"),
     ],
 )
 def test_layouts(tmp_path, format, images, labels):
@@ -89,7 +92,8 @@ def test_files_as_people_save_them(tmp_path, format, resave):
         if path.suffix in (".json", ".txt", ".xml", ".yaml"):
             text = resave(path.read_text())
             write(path, text.replace("\\", "\\\\") if path.suffix == ".json" else text)
-    assert load_dataset(tmp_path) == clean
+    resaved = load_dataset(tmp_path)
+    assert (contents(resaved), resaved.notes) == (contents(clean), clean.notes)
 
 
 def windows_path(match):
@@ -106,6 +110,7 @@ def test_record(tmp_path):
     box = {"bbox": [0, 0, 8, 8], "bbox_mode": 1, "category_id": 1, "iscrowd": 1, "area": 50}
     file = str(tmp_path / "valid/b.JPG")
     record = {"file_name": file, "height": 32, "width": 64, "image_id": 77, "annotations": [box]}
+    record.update(source_id=77, category_ids={"cat": 1, "dog": 2})
     assert dataset.splits == {"val": [record]}
 
 
@@ -201,9 +206,10 @@ def test_an_image_with_no_label_file_is_background(tmp_path, format, label):
 @pytest.mark.parametrize("extra", [{}, {"train": TRAIN}])
 def test_trainval_does_not_leak(tmp_path, format, extra):
     build(tmp_path, format, {"trainval": TRAIN | VAL, "val": VAL, **extra})
-    for name in VAL if format == "yolo" else ():
-        (tmp_path / "images/trainval" / name).unlink()
-        (tmp_path / "images/trainval" / name).symlink_to(tmp_path / "images/val" / name)
+    images = tmp_path / "images" if format == "yolo" else tmp_path
+    for name in VAL if format in ("yolo", "labelme") else ():
+        (images / "trainval" / name).unlink()
+        (images / "trainval" / name).symlink_to(images / "val" / name)
     assert contents(load_dataset(tmp_path)) == SPLITS
 
 
@@ -229,7 +235,7 @@ def test_aquarium_is_the_same_in_both_forms(real_data):
             for a, b in zip(first.pop("annotations"), second.pop("annotations"), strict=True):
                 assert a["category_id"] == b["category_id"]
                 assert a["bbox"] == pytest.approx(b["bbox"], abs=0.011)  # the JSON has 2 decimals
-            assert first == second
+            assert first.items() >= second.items()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""Makes one class of names that people typed in different cases."""
+
+import re
+from collections import Counter
+
+from ..dataset import Labels
+
+
+def class_key(name: str) -> str:
+    """The same for Nut and nut. A letter alone keeps its case, as a and A do in a set of glyphs."""
+    return re.sub(r"[^\W\d_]{2,}", lambda word: word[0].casefold(), name)
+
+
+def merge_spellings(labels: Labels) -> None:
+    """Give each class the declared spelling that most of its boxes have."""
+    boxes = [box for samples in labels.splits.values() for s in samples for box in s.boxes]
+    counts = Counter(box.name for box in boxes)
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys([*sorted(labels.classes, key=lambda n: -counts[n]), *counts]):
+        spellings.setdefault(class_key(name), []).append(name)
+    renamed = {other: first for first, *others in spellings.values() for other in others}
+    labels.notes += [f"Merged the class {old} into {new}." for old, new in renamed.items()]
+    for box in boxes:
+        box.name = renamed.get(box.name, box.name)
+    labels.classes = [name for name in labels.classes if name not in renamed]
+    labels.categories = [renamed.get(name, name) for name in labels.categories]
+    for ids in labels.category_ids.values():
+        for old in sorted(renamed.keys() & ids.keys()):
+            ids.setdefault(renamed[old], ids.pop(old))

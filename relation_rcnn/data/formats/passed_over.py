@@ -1,0 +1,43 @@
+"""Names what a dataset's folder holds that the reader did not use."""
+
+import os
+
+from ..dataset import Labels
+from .tree import Tree, suffix
+
+# Labels in any format, and what tools leave beside them.
+_NOT_PICTURES = {
+    *("", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels", ".data", ".csv"),
+    *(".md", ".cache", ".db", ".ini", ".py", ".sh", ".ipynb", ".zip"),
+}
+
+
+def report_passed_over(tree: Tree, labels: Labels, whole_folder: bool) -> None:
+    """Name each unused file beside the images. With `whole_folder`, name unused folders too."""
+    images = {sample.image for samples in labels.splits.values() for sample in samples}
+    used: dict[str, set[str]] = {}
+    for folder, name in map(os.path.split, images):
+        used.setdefault(folder, set()).add(name)
+    reported = {defect.file for defect in labels.defects}
+    real: dict[str, set[str]] = {}
+    for folder, names in used.items():
+        real.setdefault(os.path.realpath(folder), set()).update(names)
+    for folder in dict.fromkeys([*sorted(used), *(tree.folders if whole_folder else [])]):
+        names = real.get(os.path.realpath(folder), set())
+        listing = tree.listing(folder)
+        unused = [
+            path
+            for path in listing.files
+            if os.path.basename(path) not in names and suffix(path) not in _NOT_PICTURES
+        ]
+        if names:
+            readable = set(listing.images)
+            for path in unused:
+                if path not in readable:
+                    labels.warn("file of a type that is not read (passed over)", path)
+                elif path not in reported:
+                    labels.warn("image that no split lists (passed over)", path)
+        elif unused and folder not in reported:
+            labels.warn("folder that no split uses (passed over)", folder, f"{len(unused):,} files")
+    for folder in sorted(tree.tool_folders):
+        labels.warn("folder of a tool's results (passed over)", folder)
