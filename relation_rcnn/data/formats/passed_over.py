@@ -38,6 +38,7 @@ def report_passed_over(tree: Tree, labels: Labels, whole_folder: bool) -> None:
                 elif path not in reported:
                     labels.warn("image that no split lists (passed over)", path)
         elif unused and folder not in reported:
-            labels.warn("folder that no split uses (passed over)", folder, f"{len(unused):,} files")
+            detail = f"{len(unused):,} files" if unused[1:] else os.path.basename(unused[0])
+            labels.warn("folder that no split uses (passed over)", folder, detail)
     for folder in sorted(tree.tool_folders):
         labels.warn("folder of a tool's results (passed over)", folder)
