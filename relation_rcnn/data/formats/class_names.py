@@ -1,6 +1,7 @@
 """Makes one class of names that people typed in different cases."""
 
 import re
+import unicodedata
 from collections import Counter
 
 from ..dataset import Labels
@@ -8,6 +9,7 @@ from ..dataset import Labels
 
 def class_key(name: str) -> str:
     """The same for Nut and nut. A letter alone keeps its case, as a and A do in a set of glyphs."""
+    name = unicodedata.normalize("NFKC", name)  # full-width letters, as Asian keyboards type them
     return re.sub(r"[^\W\d_]{2,}", lambda word: word[0].casefold(), name)
 
 

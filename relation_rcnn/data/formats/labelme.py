@@ -16,6 +16,7 @@ from ..dataset import Box, Labels, Sample
 from ..keypoints import PERSON_KEYPOINTS, shifted
 from ..limits import MAX_BOXES_PER_IMAGE, MAX_KEYPOINTS, MAX_LABELME_BYTES, MAX_PIXELS, enforce
 from ..parsing import class_name, contains, entries, flag, numbers, read_json, stated_size
+from .class_names import class_key
 from .per_image import add_samples, find_image, image_folders
 from .tree import Tree, fold, stem
 
@@ -66,11 +67,13 @@ def _objects(
     groups: dict[str | int, dict[str, list[Shape]]] = {}
     for index, shape in enumerate(shapes):
         group = index if shape.get("group_id") in (None, "") else str(shape["group_id"])
-        groups.setdefault(group, {}).setdefault(class_name(shape.get("label")), []).append(shape)
+        key = class_key(class_name(shape.get("label")))
+        groups.setdefault(group, {}).setdefault(key, []).append(shape)
     objects = []
-    for by_name in groups.values():
+    for by_class in groups.values():
         boxes, others = [], []
-        for name, members in by_name.items():
+        for members in by_class.values():
+            name = class_name(members[0]["label"])
             if name in _NOT_CLASSES:
                 labels.warn("shape that marks no object (dropped)", path, name)
                 continue

@@ -248,7 +248,7 @@ def test_labelme_shapes(tmp_path, check):
         labelme_shape("cat", None, [0, 0], [8, 0], [0, 8]),
         labelme_shape("cat", "circle", [30, 16], [33, 20]),
         labelme_shape("dog", "polygon", [0, 0], [4, 0], [0, 4], group=0),
-        labelme_shape("dog", "polygon", [10, 10], [14, 10], [10, 14], group=0),
+        labelme_shape("Dog", "polygon", [10, 10], [14, 10], [10, 14], group=0),
         labelme_shape("nose", "point", [3, 2], group=0),
         labelme_shape("cat", "line", [0, 0], [9, 9]),
         labelme_shape("__ignore__", "rectangle", [0, 0], [9, 9]),
