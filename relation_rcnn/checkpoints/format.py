@@ -1,5 +1,6 @@
-"""The checkpoint format: Detectron2's, plus the config, the class names and a version."""
+"""The checkpoint format: Detectron2's, plus the config, class names, photos and a version."""
 
+import base64
 import json
 import re
 from dataclasses import dataclass, field
@@ -13,12 +14,14 @@ from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
+from ..data.named_splits import Photos
 from ..errors import InputError
 from ..outputs.writing import atomic_write
 from . import from_torchvision
+from .migrations import FORMAT_VERSION, migrate
 from .unpickle import load_untrusted
 
-FORMAT_VERSION = 1
+PHOTO_BYTES = 8  # of a `photo_key`
 WEIGHT_KEYS = ("blobs", "state_dict", "model_state_dict")  # other trainers' names for "model"
 ZOO_AUTHOR = "Detectron2 Model Zoo"
 COCO_CLASSES = [category["name"] for category in COCO_CATEGORIES if category["isthing"]]
@@ -32,6 +35,14 @@ class Checkpoint:
     class_names: list[str] | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # the file's other entries
     requires: dict[str, Any] = field(default_factory=dict)  # settings that hold under any config
+    photos: Photos = frozenset()  # what it was trained on; format 1 did not record this
+
+    def stored(self, key: str) -> Any:
+        """A dotted key's value in the stored config, or None if it has Detectron2's default."""
+        value: Any = self.config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
 
     @property
     def has_learned_nms(self) -> bool:
@@ -73,16 +84,34 @@ def read_checkpoint(path: str) -> Checkpoint:
 
 
 def write_checkpoint(
-    path: Path, weights: dict[str, Tensor], cfg: CfgNode, class_names: list[str], **extra: Any
+    path: Path,
+    weights: dict[str, Tensor],
+    cfg: CfgNode,
+    class_names: list[str],
+    *,
+    photos: Photos = frozenset(),
+    **extra: Any,
 ) -> None:
+    """`photos` are all that the weights were trained on, in this run and before it."""
     data = {
         "model": {key: value.detach().cpu().contiguous() for key, value in weights.items()},
         "config": json.dumps(_changes(cfg, get_cfg())),
         "class_names": list(class_names),
+        "trained_photos": encode_photos(photos),
         "format_version": FORMAT_VERSION,
     }
     with atomic_write(path) as file:
         torch.save(data | extra, file)
+
+
+def encode_photos(photos: Photos) -> str:
+    """The keys as text, at 11 characters a photo."""
+    return base64.b64encode(bytes.fromhex("".join(sorted(photos)))).decode()
+
+
+def decode_photos(text: str) -> Photos:
+    data = base64.b64decode(text)
+    return frozenset(data[i : i + PHOTO_BYTES].hex() for i in range(0, len(data), PHOTO_BYTES))
 
 
 def _read(path: str) -> Any:
@@ -116,16 +145,18 @@ def _tensors(weights: Any, path: str) -> dict[str, Tensor]:
 
 def _describe(checkpoint: Checkpoint) -> None:
     data, path = checkpoint.extra, checkpoint.path
-    if data["format_version"] != FORMAT_VERSION:
+    if data["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {data['format_version']!r}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade Relation R-CNN."
+            f"versions up to {FORMAT_VERSION}. Upgrade Relation R-CNN."
         )
     try:
         checkpoint.config = dict(json.loads(data["config"]))
         checkpoint.class_names = [str(name) for name in data["class_names"]]
+        checkpoint.photos = decode_photos(data.get("trained_photos", ""))
+        migrate(checkpoint.config, data["format_version"])
     except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"The config or class names in {path} are damaged ({error}).") from None
+        raise InputError(f"The description stored in {path} is damaged ({error}).") from None
 
 
 def _changes(node: CfgNode, stock: CfgNode) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from .common import add_class_names_argument, add_data_arguments, as_overrides, 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
-    parser.add_argument("--split", help="default: the validation split")
+    parser.add_argument("--split", help="default: val or, with none, all that was not trained on")
     parser.add_argument("--output", metavar="DIR", help="default: output/eval")
     add_class_names_argument(parser)
 

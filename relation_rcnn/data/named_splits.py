@@ -1,6 +1,9 @@
 """What the names in `cfg.DATASETS` mean: registered datasets, COCO JSON files, or splits."""
 
 import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,15 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import InputError
-from .dataset import Dataset, reindex
+from .dataset import Dataset, Record, reindex
+from .formats.class_names import class_key
 from .loading import load_dataset
 from .registration import register_records
-from .splits import canonical_split
+from .splits import canonical_split, photo_key
 
 logger = logging.getLogger(__name__)
+
+Photos = frozenset[str]  # as `photo_key` names them
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Split:
     categories: list[str]  # the classes of a stock model trained on it
     keypoint_names: list[str] | None = None
     catalog_name: str | None = None  # set if the user or Detectron2 registered it
+    keypoint_flips: Sequence[tuple[str, str]] = ()  # the keypoints that mirroring swaps
+    left_out: int = 0  # the images taken out of it, because the model was trained on them
 
     @property
     def objects(self) -> list[dict[str, Any]]:
@@ -40,22 +48,31 @@ class Split:
         return all(field in box for box in self.objects if not box.get("iscrowd"))
 
     def with_classes(self, classes: list[str]) -> "Split":
+        """The split with these classes, matched as `respelled` does, and no box of any other."""
         if classes == self.classes:
             return self
-        records = reindex(self.records, self.classes, classes)
+        records = reindex(self.records, respelled(self.classes, classes), classes)
         return replace(self, records=records, classes=classes, catalog_name=None)
 
     def register(self) -> str:
         return self.catalog_name or register_records(
-            self.records, self.classes, label=self.label, keypoint_names=self.keypoint_names
+            self.records,
+            self.classes,
+            label=self.label,
+            keypoint_names=self.keypoint_names,
+            keypoint_flips=self.keypoint_flips,
         )
 
 
 class Datasets:
-    """The data that a config names. Reading it runs the whole check."""
+    """The data that a config names. Reading it runs the whole check.
 
-    def __init__(self, cfg: CfgNode) -> None:
-        self._cfg = cfg
+    Attributes:
+        trained: the photos that the model was trained on. No automatic split holds them out.
+    """
+
+    def __init__(self, cfg: CfgNode, trained: Photos = frozenset()) -> None:
+        self._cfg, self.trained = cfg, trained
         self._root = self._load(cfg.DATASETS.ROOT) if cfg.DATASETS.ROOT else None
 
     def train(self, *, boxes_only: bool = False) -> list[Split]:
@@ -76,13 +93,49 @@ class Datasets:
         return [self._split(name)] if name else self._splits(self._cfg.DATASETS.TEST, "val")
 
     def to_score(self, name: str | None = None) -> list[Split]:
-        """As `test`, but never empty: a dataset of one split is scored on that."""
+        """As `test`, but never empty: a dataset of one split is scored on that.
+
+        Data with no validation split of its own is scored on all that the model was not trained on.
+        """
+        root = self._root
+        named = name or any(name not in DatasetCatalog for name in self._cfg.DATASETS.TEST)
+        has_val = root and "val" in root.splits and not root.held_out
+        if root and "train" in root.splits and not (named or has_val):
+            return [self._untrained_part(root)]
         splits = self.test(name)
         if not splits and self._root and len(self._root.splits) == 1:
             splits = self.test(*self._root.splits)
         if not splits:
             raise InputError("No data to score on: pass --data DIR, and --split if it has no val.")
         return splits
+
+    def _untrained_part(self, dataset: Dataset) -> Split:
+        """All of the images, if the model was trained on none of them or on every one."""
+        every = dataset.splits["train"] + dataset.splits.get("val", [])
+        every.sort(key=lambda record: record["file_name"])
+        records = self._untrained(every) or every
+        split = replace(_split_of(dataset, "train"), label=dataset.root.name, records=records)
+        if len(records) < len(every):
+            message = "Scoring %d of the %d images: the model was trained on the others."
+            logger.info(message, len(records), len(every))
+            return replace(split, label=f"{split.label}/val", left_out=len(every) - len(records))
+        logger.info("Scoring all %d images, with none held out.", len(records))
+        return split
+
+    def _untrained(self, records: list[Record]) -> list[Record]:
+        if not self.trained:
+            return records
+        return [record for record in records if photo_key(record["file_name"]) not in self.trained]
+
+    def _keep_trained_out_of_val(self, dataset: Dataset) -> None:
+        splits = dataset.splits
+        kept = {record["file_name"] for record in self._untrained(splits["val"])}
+        if moved := [record for record in splits["val"] if record["file_name"] not in kept]:
+            dataset.notes.append(f"{len(moved):,} of those stay in train: the model has seen them.")
+            splits["train"] += moved
+            splits["val"] = [record for record in splits["val"] if record["file_name"] in kept]
+            if not kept:
+                del splits["val"]
 
     def _splits(self, names: tuple[str, ...], default: str) -> list[Split]:
         if self._root:  # a base config's registered names give way to the folder
@@ -106,7 +159,14 @@ class Datasets:
 
     def _load(self, path: str) -> Dataset:
         cfg = self._cfg
-        dataset = load_dataset(path, cfg.DATASETS.FORMAT or None, keypoints=cfg.MODEL.KEYPOINT_ON)
+        dataset = load_dataset(
+            path,
+            cfg.DATASETS.FORMAT or None,
+            keypoints=cfg.MODEL.KEYPOINT_ON,
+            hold_out=cfg.DATASETS.HOLD_OUT,
+        )
+        if dataset.held_out:
+            self._keep_trained_out_of_val(dataset)
         for note in dataset.notes:
             logger.info(note)
         if dataset.defects:
@@ -114,10 +174,35 @@ class Datasets:
         return dataset
 
 
+def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Each name as `known` spells it, so that Car is car and traffic_light is traffic light.
+
+    A name is left as it is if it is known, or if its other spelling is among `names` too.
+    """
+
+    def plain(name: str) -> str:
+        return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", class_key(name))
+
+    own, exact = set(names), set(known)
+    spellings = {plain(name): name for name in reversed(known) if name not in own}
+    return [name if name in exact else spellings.pop(plain(name), name) for name in names]
+
+
+def photos_of(records: Iterable[Record]) -> Photos:
+    """The records' photos. One that is no local file, as a user's own mapper may read, has none."""
+    files = (record.get("file_name", "") for record in records)
+    return frozenset(photo_key(file) for file in files if os.path.isfile(file))
+
+
+def photos_in(splits: Iterable[Split]) -> Photos:
+    return photos_of(record for split in splits for record in split.records)
+
+
 def _split_of(dataset: Dataset, name: str) -> Split:
     label = f"{Path(dataset.root).name}/{name}"
     records = dataset.splits[name]
-    return Split(label, records, dataset.classes, dataset.categories, dataset.keypoint_names)
+    names = dataset.classes, dataset.categories, dataset.keypoint_names
+    return Split(label, records, *names, keypoint_flips=dataset.keypoint_flips)
 
 
 def _registered(name: str) -> Split:
@@ -132,4 +217,8 @@ def _registered(name: str) -> Split:
     if not metadata.get("thing_classes"):
         raise InputError(f"The dataset {name} is registered without thing_classes.")
     classes = list(metadata.thing_classes)
-    return Split(name, records, classes, classes, metadata.get("keypoint_names"), name)
+    if ids := metadata.get("thing_dataset_id_to_contiguous_id"):
+        category_ids = {classes[index]: own for own, index in ids.items()}
+        records = [record | {"category_ids": category_ids} for record in records]
+    keypoints, flips = metadata.get("keypoint_names"), metadata.get("keypoint_flip_map", ())
+    return Split(name, records, classes, classes, keypoints, name, flips)

@@ -8,15 +8,18 @@ from typing import Any
 from detectron2.utils import comm
 
 from ..checkpoints.building import load_model
-from ..checkpoints.format import Checkpoint
+from ..checkpoints.format import Checkpoint, decode_photos
 from ..checkpoints.merging import parse_overrides
+from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings, is_exported
 from ..data.named_splits import Datasets, Split
 from ..errors import InputError
 from ..inference.detector import Detector
+from ..inference.onnx_backend import OnnxBackend
 from ..outputs.run_folder import earlier_run
+from .eval_folder import eval_folder, replacing_reports
 from .evaluator import Evaluator, score_detector, summary
-from .plots import write_reports
+from .plots import report_names, write_reports
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +41,13 @@ def evaluate(
         weights = earlier_run(Path(Settings(config_file, opts).cfg.OUTPUT_DIR), True) or weights
     if is_exported(weights):
         detector = Detector(weights, config_file, opts=opts, class_names=class_names)
-        splits = Datasets(detector.cfg).to_score(split)
+        assert isinstance(detector.backend, OnnxBackend)
+        datasets = Datasets(detector.cfg, decode_photos(detector.backend.trained_photos))
+        splits = datasets.to_score(split)
     else:
         settings = Settings.for_weights(config_file, weights, opts)
-        splits = Datasets(settings.cfg).to_score(split)
+        datasets = open_datasets(settings)
+        splits = datasets.to_score(split)
         settings.fit_to_crowds(max(s.most_objects for s in splits))
         names = class_names or names_for(settings.checkpoint, splits[0])
         detector = Detector.from_model(*load_model(settings, names))
@@ -49,15 +55,15 @@ def evaluate(
     cfg = detector.cfg
     logger.info("Weights: %s", weights or cfg.MODEL.WEIGHTS)
     output = Path(cfg.OUTPUT_DIR) / ("" if "OUTPUT_DIR" in parse_overrides(opts) else "eval")
-    if (output / "metrics.json").exists():  # leave a training run's own results as they are
-        output /= "eval"
-    evaluators = [Evaluator(cfg, split, detector.class_names, output) for split in splits]
-    for evaluator in evaluators:
-        results = score_detector(evaluator, detector, evaluator.split)
-        logger.info("%s: %s", evaluator.split.label, summary(results))
-    if comm.is_main_process():
-        write_reports(output, evaluators)
-        logger.info("Wrote results.json and the reports to %s", output)
+    output = eval_folder(output)
+    evaluators = [Evaluator(cfg, s, detector.class_names, trained=datasets.trained) for s in splits]
+    with replacing_reports(output, report_names(len(splits))):
+        for evaluator in evaluators:
+            results = score_detector(evaluator, detector, evaluator.split)
+            logger.info("%s: %s", evaluator.split.label, summary(results))
+        if comm.is_main_process():
+            write_reports(output, evaluators)
+            logger.info("Wrote results.json, the detections and the reports to %s", output)
 
 
 def names_for(checkpoint: Checkpoint | None, split: Split) -> list[str] | None:

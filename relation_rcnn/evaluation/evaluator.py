@@ -4,8 +4,9 @@ import contextlib
 import io
 import logging
 import math
+import tempfile
 from collections.abc import Iterable
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
+from ..checkpoints.settings import STOCK_LIMIT
 from ..data import read_image
-from ..data.named_splits import Split
+from ..data.named_splits import Photos, Split, respelled
 from ..errors import InputError
 from ..inference.detector import Detector
 from ..outputs.console import progress
+from .coverage import coverage, in_own_ids
 
 logger = logging.getLogger(__name__)
 
@@ -27,38 +30,47 @@ Results = dict[str, dict[str, float]]
 
 
 class Evaluator(COCOEvaluator):
-    """Scores a model on a split's classes that it knows, matching them by name."""
+    """Scores a model on a split's classes that it knows, matching them by name in any case.
+
+    Args:
+        trained: the photos that the model was trained on.
+
+    Attributes:
+        split: the split, with only the classes that are scored.
+        coverage: what is scored and what is not, for results.json.
+    """
 
     def __init__(
-        self, cfg: CfgNode, split: Split, class_names: list[str], output: Path | None = None
+        self, cfg: CfgNode, split: Split, class_names: list[str], *, trained: Photos = frozenset()
     ) -> None:
-        shared = [name for name in split.classes if name in class_names]
+        known = respelled(class_names, split.classes)
+        shared = [name for name in split.classes if name in known]
         if not shared:
             raise InputError(
                 f"The model and {split.label} have no class name in common.\n"
                 f"  Model: {', '.join(class_names)}\n  Data: {', '.join(split.classes)}"
             )
-        if unknown := [name for name in split.classes if name not in shared]:
-            logger.info("Not scored, since the model lacks these classes: %s", ", ".join(unknown))
         if not split.records:
             raise InputError(f"{split.label} has no images.")
-        self.split = split.with_classes(shared)
-        self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in class_names])
+        self.split, self._data_classes = split.with_classes(shared), split.classes
+        self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in known])
         wanted = {"segm": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
-        limit = cfg.TEST.DETECTIONS_PER_IMAGE
+        limit = max(cfg.TEST.DETECTIONS_PER_IMAGE, STOCK_LIMIT)
+        self.coverage = coverage(split, self.split, known, trained, limit)
         super().__init__(
             self.split.register(),
             tasks=[
                 "bbox",
                 *(task for task, on in wanted.items() if on and self.split.has(FIELDS[task])),
             ],
-            output_dir=str(output) if output and self.split.catalog_name else None,
-            max_dets_per_image=limit if limit > 100 else None,
+            output_dir=tempfile.mkdtemp(dir=_scratch().name),  # for labels that it has to convert
+            max_dets_per_image=limit if limit > STOCK_LIMIT else None,
             use_fast_impl=has_compiled_evaluator(),
             kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
         )
+        self._output_dir = None
         self.results: Results = {}
-        self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id
+        self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id; with COCO's fields
         self.curves: dict[str, Any] = {}  # COCOeval's precision array for each task
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
@@ -72,12 +84,13 @@ class Evaluator(COCOEvaluator):
         self.results = dict(super().evaluate(img_ids))
         return self.results
 
+    def coco_results(self) -> list[dict[str, Any]]:
+        """The detections that were last scored, as pycocotools loads them."""
+        return in_own_ids(self.split, self._data_classes, self.detections)
+
     def _eval_predictions(self, predictions: list[dict[str, Any]], img_ids: Any = None) -> None:
         self.detections = {
-            image["image_id"]: [
-                {"bbox": d["bbox"], "score": d["score"], "class": d["category_id"]}
-                for d in image["instances"]
-            ]
+            image["image_id"]: [d | {"class": d["category_id"]} for d in image["instances"]]
             for image in predictions
         }
         super()._eval_predictions(predictions, img_ids)
@@ -88,9 +101,15 @@ class Evaluator(COCOEvaluator):
         results = super()._derive_coco_results(coco_eval, iou_type, class_names)
         if coco_eval is None:  # no detections at all is a score of 0, not an unknown one
             self.curves.pop(iou_type, None)
-            return dict.fromkeys(results, 0.0)
+            return dict.fromkeys(results, 0.0 if self.coverage["classes_scored"] else math.nan)
         self.curves[iou_type] = coco_eval.eval["precision"]
         return results
+
+
+@cache
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    """A folder that lasts as long as Detectron2's catalogue, which keeps paths into it."""
+    return tempfile.TemporaryDirectory(prefix="relation_rcnn_")
 
 
 def score(

@@ -1,4 +1,4 @@
-"""What an evaluation leaves: results.json, and pictures of what the model did."""
+"""What an evaluation leaves: results.json, the detections, and pictures of what the model did."""
 
 import json
 from collections import defaultdict
@@ -14,19 +14,34 @@ from pycocotools.mask import iou as coco_iou
 from ..data import read_image
 from ..outputs.drawing import draw_boxes
 from ..outputs.panels import grid, thumbnail, title_bar
-from ..outputs.writing import write_image, write_json
+from ..outputs.writing import atomic_write, write_image, write_json
 from .evaluator import Evaluator
 
 MOST_CLASSES = 30  # drawn in one picture: those with the most objects
 SCORE, IOU = 0.5, 0.5  # for the confusion matrix and the samples
 SAMPLES, SAMPLE_SIDE = 9, 520
+CURVES = "class_ap.png", "precision_recall.png"  # which need detections
+CONFUSION, PREDICTIONS = "confusion_matrix.png", "sample_predictions.jpg"
+
+
+def report_names(num_splits: int) -> list[str]:
+    """The files that `write_reports` writes or removes."""
+    return ["results.json", *_detection_files(num_splits), *CURVES, CONFUSION, PREDICTIONS]
+
+
+def _detection_files(num_splits: int) -> list[str]:
+    suffixes = ["", *(f"_{number}" for number in range(2, num_splits + 1))]
+    return [f"coco_instances_results{suffix}.json" for suffix in suffixes]
 
 
 def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
-    """results.json for every split, and pictures for the first."""
-    results = {evaluator.split.label: evaluator.results for evaluator in evaluators}
+    """results.json and the detections for every split, and pictures for the first."""
+    results = {e.split.label: e.results | {"coverage": e.coverage} for e in evaluators}
     first = evaluators[0]
-    write_json(output / "results.json", first.results if len(results) == 1 else results)
+    write_json(output / "results.json", results if len(results) > 1 else results[first.split.label])
+    for evaluator, name in zip(evaluators, _detection_files(len(evaluators))):
+        with atomic_write(output / name) as file:
+            file.write(json.dumps(evaluator.coco_results()).encode())
     records, classes = first.split.records, first.split.classes
     found = {key: [d for d in ds if d["score"] >= SCORE] for key, ds in first.detections.items()}
     matrix = confusion_matrix(records, found, len(classes))
@@ -38,11 +53,16 @@ def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
     if "bbox" in first.curves:
         precision = first.curves["bbox"][:, :, shown, 0, -1]  # IoU, recall, class
         precision = np.ma.masked_less(precision, 0)
-        _save(_class_ap(precision, names), output / "class_ap.png", note)
-        _save(_precision_recall(precision[0], names), output / "precision_recall.png", note)
+        for axes, name in zip(
+            (_class_ap(precision, names), _precision_recall(precision[0], names)), CURVES
+        ):
+            _save(axes, output / name, note)
+    else:
+        for name in CURVES:  # an earlier model's would pass for this one's
+            (output / name).unlink(missing_ok=True)
     kept = [*shown, len(classes)]
-    _save(_confusion(matrix[np.ix_(kept, kept)], names), output / "confusion_matrix.png", note)
-    write_image(output / "sample_predictions.jpg", _samples(records, found, classes))
+    _save(_confusion(matrix[np.ix_(kept, kept)], names), output / CONFUSION, note)
+    write_image(output / PREDICTIONS, _samples(records, found, classes))
 
 
 def write_training_curves(output: Path) -> None:
@@ -100,7 +120,8 @@ def _axes(title: str, x_label: str, y_label: str, size: tuple[float, float] = (8
 def _save(axes: Axes, path: Path, note: str = "") -> None:
     axes.set_title(axes.get_title() + note)
     assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(path, dpi=110, bbox_inches="tight")
+    with atomic_write(path) as file:
+        axes.figure.savefig(file, format="png", dpi=110, bbox_inches="tight")
 
 
 def _class_ap(precision: np.ndarray, names: list[str]) -> Axes:

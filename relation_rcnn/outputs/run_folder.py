@@ -1,7 +1,13 @@
 """A training run's folder, which a new run never takes over."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+
+from detectron2.utils import comm
+from filelock import FileLock, Timeout
 
 from ..errors import InputError
 from .writing import atomic_write
@@ -9,6 +15,56 @@ from .writing import atomic_write
 logger = logging.getLogger(__name__)
 
 LAST_CHECKPOINT = "last_checkpoint"  # Detectron2's pointer file
+LOCK = ".lock"
+_held: ContextVar[tuple[Path, ...]] = ContextVar("held", default=())
+
+
+@contextmanager
+def claimed(output: Path) -> Iterator[None]:
+    """A context in which no other command can claim the folder. All of a run's processes enter it.
+
+    The lock is the operating system's, so it ends with its process, however that ends. A folder
+    that was made for the lock alone is removed again.
+    """
+    folder = output.resolve()
+    if folder in _held.get():
+        yield
+        return
+    with ExitStack() as stack:
+        refusal: Exception | None = None
+        try:
+            if comm.is_main_process():
+                stack.enter_context(_locked(folder))
+        except Timeout:
+            refusal = InputError(
+                f"{output} is in use by a run that has not ended: choose another output folder."
+            )
+        except OSError as error:
+            refusal = error
+        if refusal := comm.all_gather(refusal)[0]:
+            raise refusal
+        stack.callback(_held.reset, _held.set((*_held.get(), folder)))
+        yield
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / LOCK, timeout=0):
+        try:
+            yield
+        finally:
+            if made and [path.name for path in folder.iterdir()] == [LOCK]:
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    for path in made:
+                        path.rmdir()
+
+
+def holds_run(output: Path) -> bool:
+    """Whether a training run, finished or not, or an upgrade has written to the folder."""
+    return any((output / name).exists() for name in ("metrics.json", "upgrade.json"))
 
 
 def earlier_run(output: Path, resume: bool) -> str | None:

@@ -28,7 +28,8 @@ class Validation(HookBase):
         evaluators: each validation split with its evaluator.
         step: the step after which it last validated.
         results: what the first evaluator gave then.
-        improved: whether that box AP was the best so far.
+        improved: whether that box AP was the best so far. While there is no box AP above 0,
+            the latest weights count as the best.
     """
 
     def __init__(
@@ -61,11 +62,13 @@ class Validation(HookBase):
         scalars = flatten_results_dict(self.results)
         finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
         storage.put_scalars(**finite, smoothing_hint=False)
+        if self.step is None and "bbox/AP" not in finite:
+            logger.info("Validation gives no box AP, so model_best.pth has the latest weights.")
         ap = comm.all_gather(box_ap(self.results))[0]
-        self.step, self.improved = storage.iter, ap > self.best
+        self.step, self.improved = storage.iter, ap > self.best or self.best <= 0
         if self.improved:
             self.best, self.since_best = ap, 0
-        elif self.best > 0:  # a model that finds nothing yet has not stalled
+        else:
             self.since_best += 1
 
     def state_dict(self) -> dict[str, Any]:

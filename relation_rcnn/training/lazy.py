@@ -1,6 +1,7 @@
 """Training and evaluating from a LazyConfig with Detectron2's usual keys."""
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 
 from ..checkpoints.format import read_checkpoint
 from ..checkpoints.weights import load_for_inference, load_for_training
-from ..outputs.run_folder import earlier_run
+from ..outputs.run_folder import claimed, earlier_run
 from ..paths import silence_telemetry
 from .launch import data_parallel
 
@@ -22,6 +23,11 @@ from .launch import data_parallel
 def run(args: argparse.Namespace) -> None:
     silence_telemetry()
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
+    with nullcontext() if args.eval_only else claimed(Path(cfg.train.output_dir)):
+        _run(cfg, args)
+
+
+def _run(cfg: Any, args: argparse.Namespace) -> None:
     options = cfg.train
     only_reads = args.eval_only and not args.resume
     last = None if only_reads else earlier_run(Path(options.output_dir), args.resume)

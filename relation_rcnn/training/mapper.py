@@ -15,6 +15,16 @@ from fvcore.transforms import Transform
 from ..data import read_image
 
 
+class ResizeToAPixelOrMore(T.ResizeShortestEdge):
+    """The stock resize rounds the short side of a very thin image to nothing."""
+
+    def get_transform(self, image: np.ndarray) -> Transform:
+        resize = super().get_transform(image)
+        if isinstance(resize, T.ResizeTransform):
+            resize.new_h, resize.new_w = max(resize.new_h, 1), max(resize.new_w, 1)
+        return resize
+
+
 class Recolor(T.Augmentation):
     """Scales brightness and saturation, each by up to `strength` either way, in one pass."""
 
@@ -36,6 +46,12 @@ class TrainingMapper(DatasetMapper):
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
         options = super().from_config(cfg, is_train)
+        options["augmentations"] = [
+            ResizeToAPixelOrMore(step.short_edge_length, step.max_size, step.sample_style)
+            if isinstance(step, T.ResizeShortestEdge)
+            else step
+            for step in options["augmentations"]
+        ]
         if side := cfg.INPUT.TRAIN_WINDOW:
             options["augmentations"].append(T.FixedSizeCrop((side, side)))
         if cfg.INPUT.COLOR_JITTER:

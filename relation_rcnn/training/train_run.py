@@ -12,12 +12,14 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
+from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.plots import write_reports, write_training_curves
 from ..outputs.console import log_file
-from ..outputs.writing import write_json
+from ..outputs.run_folder import claimed
+from ..outputs.writing import atomic_write, naming, write_json
 from ..seeding import seeded
 from .solver import default_epochs, fit_schedule
 from .trainer import Trainer
@@ -36,13 +38,19 @@ def train(
     trainer_class: type[Trainer] = Trainer,
 ) -> None:
     """Train on the data that the config names, into its OUTPUT_DIR."""
-    settings = Settings.for_training(config_file, weights, opts, resume)
+    with claimed(Path(Settings(config_file, opts).cfg.OUTPUT_DIR)):
+        settings = Settings.for_training(config_file, weights, opts, resume)
+        has_length = config_file or settings.resumed or "SOLVER.MAX_ITER" in settings.overrides
+        _check_processes(settings.cfg)
+        data = _open_data(settings)
+        if epochs is None and not has_length:
+            epochs = default_epochs(data.num_images, settings.cfg.SOLVER.IMS_PER_BATCH)
+        fit_schedule(settings, data.num_images, epochs)
+        _run(settings, data, trainer_class)
+
+
+def _run(settings: Settings, data: TrainingData, trainer_class: type[Trainer]) -> None:
     start, resumed = settings.checkpoint, settings.resumed
-    _check_processes(settings.cfg)
-    data = _open_data(settings)
-    if epochs is None and not (config_file or resumed or "SOLVER.MAX_ITER" in settings.overrides):
-        epochs = default_epochs(data.num_images, settings.cfg.SOLVER.IMS_PER_BATCH)
-    fit_schedule(settings, data.num_images, epochs)
     cfg = DefaultTrainer.auto_scale_workers(settings.cfg, comm.get_world_size())
     output = Path(cfg.OUTPUT_DIR)
 
@@ -58,8 +66,10 @@ def train(
         trainer = trainer_class(cfg, data)
         trainer.load(start, resume=resumed)
         if comm.is_main_process():
-            (output / "config.yaml").write_text(cfg.dump(), encoding="utf-8")
-        trainer.train()
+            with atomic_write(output / "config.yaml") as file:
+                file.write(cfg.dump().encode())
+        with naming(output):  # Detectron2's writers do not say which file a full disk stopped
+            trainer.train()
         if comm.is_main_process():
             _report(trainer)
 
@@ -80,7 +90,7 @@ def _open_data(settings: Settings) -> TrainingData:
     cfg = settings.cfg
     if cfg.DATASETS.ROOT:  # so that the run resumes from any folder
         settings.require("DATASETS.ROOT", os.path.abspath(cfg.DATASETS.ROOT))
-    data = TrainingData.open(cfg)
+    data = TrainingData.open(cfg, open_datasets(settings))
     splits = data.train + data.validation
     sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits)
     logger.info("Images: %s. Classes: %d.", sizes, len(data.class_names))

@@ -20,7 +20,7 @@ from ..checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
 from ..checkpoints.weights import load_for_inference, load_for_training
 from ..errors import InputError, Interrupted
 from ..evaluation.evaluator import Evaluator
-from ..outputs.run_folder import earlier_run, point_to_last
+from ..outputs.run_folder import claimed, earlier_run, point_to_last
 from ..speed import accelerate, choose_precision
 from .hooks import LRScheduler, ProgressBar, Validation
 from .launch import data_parallel
@@ -47,6 +47,7 @@ class Trainer(TrainerBase):
         model: the model, under DDP if there are several processes.
         network: the model itself.
         class_names: the training data's classes.
+        photos: all that the weights are trained on, which each checkpoint records.
         validation: the hook that validates. It has the evaluators and their latest results.
     """
 
@@ -54,7 +55,7 @@ class Trainer(TrainerBase):
         super().__init__()
         self.cfg, self.output = cfg, Path(cfg.OUTPUT_DIR)
         self.data = data or TrainingData.open(cfg)
-        self.class_names = self.data.class_names
+        self.class_names, self.photos = self.data.class_names, self.data.photos
         if len(self.class_names) != cfg.MODEL.ROI_HEADS.NUM_CLASSES:
             raise InputError(
                 f"MODEL.ROI_HEADS.NUM_CLASSES is {cfg.MODEL.ROI_HEADS.NUM_CLASSES}, "
@@ -115,7 +116,7 @@ class Trainer(TrainerBase):
 
         The first split's `["bbox"]["AP"]` chooses model_best.pth.
         """
-        return Evaluator(cfg, self._splits[dataset_name], self.class_names, self.output)
+        return Evaluator(cfg, self._splits[dataset_name], self.class_names, trained=self.photos)
 
     def build_writers(self) -> list[EventWriter]:
         return default_writers(str(self.output), self.max_iter)
@@ -146,6 +147,7 @@ class Trainer(TrainerBase):
     def load(self, checkpoint: Checkpoint | None, *, resume: bool = False) -> None:
         """Take a checkpoint's weights and, with `resume`, its step, optimizer and schedule."""
         frozen = self.cfg.SOLVER.FREEZE_DETECTOR
+        self.photos |= checkpoint.photos if checkpoint else frozenset()
         if checkpoint is None:
             if frozen:
                 raise InputError("SOLVER.FREEZE_DETECTOR needs a trained detector's weights.")
@@ -158,7 +160,11 @@ class Trainer(TrainerBase):
 
     def train(self) -> None:
         """Train to the end. On Ctrl-C or SIGTERM, save and raise `Interrupted`."""
-        with DeferredSignals() as signals, EventStorage(self.start_iter) as self.storage:
+        with (
+            claimed(self.output),
+            DeferredSignals() as signals,
+            EventStorage(self.start_iter) as self.storage,
+        ):
             self.before_train()
             try:
                 for self.iter in range(self.start_iter, self.max_iter):  # noqa: B020
@@ -181,7 +187,15 @@ class Trainer(TrainerBase):
         path = self.output / f"{name}.pth"
         state = {"trainer": self.state_dict()} if resumable else {}
         weights = self.network.state_dict()
-        write_checkpoint(path, weights, self.cfg, self.class_names, iteration=self.iter, **state)
+        write_checkpoint(
+            path,
+            weights,
+            self.cfg,
+            self.class_names,
+            photos=self.photos,
+            iteration=self.iter,
+            **state,
+        )
         if resumable:
             point_to_last(path)
 

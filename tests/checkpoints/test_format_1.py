@@ -11,6 +11,7 @@ from detectron2.structures import Boxes, Instances
 from support import assert_same_detections, run
 
 from relation_rcnn import Detector
+from relation_rcnn.checkpoints.format import read_checkpoint
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -37,10 +38,18 @@ def test_a_dumped_config_detects_the_same(model):
     assert_detects_as_stored(Detector(STORED / model, STORED / "run/config.yaml"), model)
 
 
-def test_a_stored_run_resumes_with_its_optimizer_and_schedule(tmp_path):
+def test_a_stored_run_resumes_with_its_optimizer_schedule_and_split(tmp_path):
     shutil.copytree(STORED / "run", tmp_path / "run")
     assert run("train", "--resume", "--output", tmp_path / "run", "--data", STORED / "data") == 0
     state = torch.load(tmp_path / "run/model_final.pth", weights_only=True)["trainer"]
     assert {int(s["step"]) for s in state["_trainer"]["optimizer"]["state"].values()} == {253}
     assert state["hooks"]["LRScheduler"]["last_epoch"] == 253
     assert json.loads((tmp_path / "run/results.json").read_text())["bbox"]["AP50"] > 90
+    detections = json.loads((tmp_path / "run/coco_instances_results.json").read_text())
+    images = json.loads((STORED / "data/labels.json").read_text())["images"]
+    scored = {d["image_id"] for d in detections}
+    names = [image["file_name"] for image in images if image["id"] in scored]
+    assert sorted(names) == EXPECTED["validation_images"]
+    resumed = read_checkpoint(str(tmp_path / "run/model_final.pth"))
+    assert resumed.extra["format_version"] == 2 and len(resumed.photos) == 12
+    assert resumed.stored("DATASETS.HOLD_OUT") == "shuffled"

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from support import NARROW, STOCK, config, results_in, run, save_as_zoo, seeded_model, write_shapes
 
 from relation_rcnn.evaluation.plots import confusion_matrix
@@ -36,6 +38,43 @@ def test_eval_matches_classes_by_name(trained, tmp_path, capsys):
     assert ap(tmp_path) == pytest.approx(ap(trained), abs=0.01)
     assert run("eval", "--data", data, "--output", tmp_path) == 1
     assert "no class name in common" in capsys.readouterr().err
+
+
+def test_eval_says_what_it_scored_and_pycocotools_agrees(trained, tmp_path):
+    data = write_shapes(tmp_path / "data", classes=("DISC", "Square", "ring"), first_id=7)
+    file = data / "val/_annotations.coco.json"
+    content = json.loads(file.read_text())
+    for key, entries in ("id", content["images"]), ("image_id", content["annotations"]):
+        for entry in entries:
+            entry[key] = f"photo {9 - entry[key]}"
+    file.write_text(json.dumps(content))
+    weights = trained / "model_final.pth"
+    assert run("eval", "--data", data, "--weights", weights, "--output", tmp_path) == 0
+    covered = results_in(tmp_path)["coverage"]
+    assert (covered["classes_scored"], covered["category_ids"]) == (["DISC", "Square"], [7, 8])
+    assert (covered["classes_not_in_model"], covered["objects_not_scored"]) == (["ring"], 4)
+
+    truth = COCO(file)
+    scorer = COCOeval(truth, truth.loadRes(str(tmp_path / "coco_instances_results.json")), "bbox")
+    scorer.params.catIds = covered["category_ids"]
+    scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+    assert 10 < ap(tmp_path) == pytest.approx(100 * scorer.stats[0])
+
+    blind = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 1.0}
+    assert run("eval", "--data", data, "--weights", weights, "--output", tmp_path, blind) == 0
+    nothing = truth.loadRes(str(tmp_path / "coco_instances_results.json"))
+    assert ap(tmp_path) == 0 and [found["score"] for found in nothing.anns.values()] == [0]
+
+
+def test_eval_replaces_only_its_own_files(trained, shapes, tmp_path, capsys):
+    flags = "eval", "--data", shapes, "--weights", trained / "model_final.pth", "--output", tmp_path
+    assert run(*flags) == run(*flags) == 0
+    (tmp_path / "results.json").write_text("mine")
+    assert run(*flags) == 1
+    assert "results.json would be replaced" in capsys.readouterr().err
+    (tmp_path / "upgrade.json").write_text("{}")
+    assert run(*flags) == 0
+    assert (tmp_path / "results.json").read_text() == "mine" and ap(tmp_path / "eval") > 30
 
 
 def test_eval_maps_nameless_weights_as_detectron2_does(tmp_path, capsys):

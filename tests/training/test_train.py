@@ -5,7 +5,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -142,6 +145,27 @@ def test_a_missing_image_stops_the_run_before_it_starts(tmp_path, capsys):
     assert "val2.png" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+def test_with_no_boxes_in_val_the_best_model_is_the_latest(tmp_path):
+    data = write_shapes(tmp_path / "data", (2, 1))
+    file = data / "val/_annotations.coco.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"annotations": []}))
+    assert quick(data, tmp_path / "run", **{"TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 1}) == 0
+    assert load(tmp_path / "run/model_best.pth")["iteration"] == 3 and ap(tmp_path / "run") is None
+
+
+def test_a_very_thin_image_trains_and_validates(tmp_path):
+    data = write_shapes(tmp_path / "data", (2, 1))
+    for split in ("train", "val"):
+        file = data / split / "_annotations.coco.json"
+        content = json.loads(file.read_text())
+        content["images"][0] |= {"width": 20000, "height": 4}
+        content["annotations"][0]["bbox"] = [100, 0, 5000, 4]
+        file.write_text(json.dumps(content))
+        cv2.imwrite(str(data / split / f"{split}0.png"), np.zeros((4, 20000, 3), np.uint8))
+    assert quick(data, tmp_path / "run", **{"SOLVER.MAX_ITER": 1}) == 0
+    assert ap(tmp_path / "run") is not None
+
+
 def start(data, output, *flags, launcher=(), stderr=None, **settings):
     command = [sys.executable, *launcher, str(ROOT / "train_net.py"), "--config-file", FPN, *flags]
     command += words(QUICK | {"DATASETS.ROOT": data, "OUTPUT_DIR": output} | settings)
@@ -151,7 +175,9 @@ def start(data, output, *flags, launcher=(), stderr=None, **settings):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_resumes_with_its_optimizer_and_schedule(shapes, tmp_path, number):
+def test_a_run_holds_its_folder_until_interrupted_and_then_resumes(
+    shapes, tmp_path, capsys, number
+):
     settings = {
         "SOLVER.MAX_ITER": 30,
         "SOLVER.OPTIMIZER": "AdamW",
@@ -162,7 +188,12 @@ def test_an_interrupted_run_resumes_with_its_optimizer_and_schedule(shapes, tmp_
     process = start(shapes, tmp_path, **settings)
     while not (tmp_path / "last_checkpoint").exists() and process.poll() is None:
         time.sleep(0.01)
+    os.killpg(process.pid, signal.SIGSTOP)
+    assert run("train", "--output", tmp_path, "--resume") == 1
+    assert "in use by a run" in capsys.readouterr().err
     os.killpg(process.pid, number)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGCONT)
     assert process.wait(120) == (-number if number == signal.SIGKILL else 128 + number)
     assert 2 <= last(tmp_path)["iteration"] < 29
 
