@@ -58,6 +58,9 @@ def add_relation_config(cfg: CfgNode) -> None:
     cfg.INPUT.TRAIN_WINDOW = 0  # train on square windows of this side; 0 for whole images
     cfg.INPUT.COLOR_JITTER = 0.0  # the largest relative change in brightness and saturation
     cfg.INPUT.MIRRORED_CLASSES = ()  # each class's index in a mirrored image; empty for its own
+    cfg.INPUT.SIDED_LABELS = False  # set when the flips were switched off for this data's sake
+
+    cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE = 0  # the most that a crowded image's own limit may be
 
     cfg.DATASETS.ROOT = ""  # a dataset's folder; TRAIN and TEST then name its splits
     cfg.DATASETS.FORMAT = ""  # "coco", "yolo" or "voc"; empty to detect it

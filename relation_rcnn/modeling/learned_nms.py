@@ -16,6 +16,7 @@ from ..layers.float32 import full_precision
 from ..layers.predictions import Detections, Predictions
 from ..layers.targets import duplicate_targets
 from ..paths import PORTABLE_NMS
+from .crowds import STOCK_LIMIT, crowd_limit
 from .postprocessing import POSTPROCESSOR_REGISTRY, PostProcessor
 
 CORRECT_IOU = 0.5  # a calibrated score is the chance of being correct at this IoU
@@ -64,7 +65,7 @@ class LearnedNMS(PostProcessor):
         self.network = network(feature_dim, num_thresholds=len(iou_thresholds), **network_options)
         self.iou_thresholds = tuple(iou_thresholds)
         self.candidate_threshold = candidate_threshold
-        self.budget = candidates_per_detection * max(detections_per_image, 100)
+        self.candidates_per_detection = candidates_per_detection
         self.candidates_per_class = candidates_per_class
         self.positive_weight = positive_weight
         self.loss_weight = loss_weight
@@ -128,13 +129,15 @@ class LearnedNMS(PostProcessor):
         return losses
 
     def _score_candidates(
-        self, predictions: Predictions, threshold: float
+        self, predictions: Predictions, threshold: float, objects: int = 0
     ) -> tuple[Detections, Tensor]:
         """The candidates, and s0 * s1 for each of them and each IoU threshold."""
         if self.candidates_per_class:
             candidates = best_of_each_class(predictions, self.candidates_per_class, threshold)
         else:
-            candidates = best_of_image(predictions, self.budget, threshold)
+            limit = max(self.detections_per_image, STOCK_LIMIT, crowd_limit(objects))
+            budget = self.candidates_per_detection * limit
+            candidates = best_of_image(predictions, budget, threshold)
         flat = candidates.ungrouped()
         if not torch.jit.is_tracing() and not len(flat.scores):
             # Zero, but from every parameter, as DDP requires.
@@ -146,7 +149,7 @@ class LearnedNMS(PostProcessor):
     def _image_losses(
         self, predictions: Predictions, target: Instances, threshold: float
     ) -> Tensor:
-        candidates, each = self._score_candidates(predictions, threshold)
+        candidates, each = self._score_candidates(predictions, threshold, len(target))
         truth = target.gt_boxes.tensor, target.gt_classes
         wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))
         hit, miss = (each + EPSILON).log(), (1 - each + EPSILON).log()

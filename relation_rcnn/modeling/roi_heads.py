@@ -23,6 +23,7 @@ from ..errors import InputError
 from ..layers.float32 import at_least_float32, full_precision
 from ..layers.predictions import Detections, Predictions
 from .box_head import RelationBoxHead
+from .crowds import PROPOSALS_PER_DETECTION, crowd_limit
 from .postprocessing import PostProcessor, build_postprocessor
 from .sampling import attach_targets, hardest, label_proposals
 
@@ -65,7 +66,8 @@ class RelationROIHeads(StandardROIHeads):
         """
         Args:
             loss_sampling: "random", as in stock Detectron2, or "ohem".
-            max_proposals: the number of proposals in testing; training keeps no more.
+            max_proposals: the number of proposals in testing; training keeps no more, unless the
+                image is crowded.
         """
         super().__init__(**kwargs)
         if loss_sampling not in ("random", "ohem"):
@@ -134,7 +136,10 @@ class RelationROIHeads(StandardROIHeads):
     def _losses(
         self, features: dict[str, Tensor], proposals: list[Instances], targets: list[Instances]
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        boxes = [image.proposal_boxes.tensor[: self.max_proposals] for image in proposals]
+        boxes = [image.proposal_boxes.tensor for image in proposals]
+        if self.max_proposals is not None:
+            needed = [PROPOSALS_PER_DETECTION * crowd_limit(len(target)) for target in targets]
+            boxes = [b[: max(self.max_proposals, count)] for b, count in zip(boxes, needed)]
         num_keys = [len(b) for b in boxes]
         if self.proposal_append_gt:
             boxes = [torch.cat([b, target.gt_boxes.tensor]) for b, target in zip(boxes, targets)]
