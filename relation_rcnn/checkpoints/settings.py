@@ -4,14 +4,13 @@
 2. The config file.
 3. The checkpoint. Its stored config applies when no file is given, and always when its run is
    resumed. What its weights need, such as torchvision's normalisation, applies under any file.
-4. What is fitted to the data, such as the schedule and the detection limit: `Settings.fit`.
+4. What is fitted to the data, such as the schedule and mirroring: `Settings.fit`.
 5. The overrides: KEY VALUE pairs, and the flags that stand for keys.
 
 `Settings.require` is for the few facts that leave no choice, such as the data's number of classes.
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,15 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 
 from ..config import add_relation_config
+from ..data.mirroring import find_mirroring
+from ..data.named_splits import Split
 from ..errors import InputError
+from ..modeling.crowds import (
+    ANCHORS_PER_DETECTION,
+    PROPOSALS_PER_DETECTION,
+    STOCK_LIMIT,
+    crowd_limit,
+)
 from ..outputs.run_folder import earlier_run
 from ..paths import FPN, TINY
 from .format import Checkpoint, read_checkpoint
@@ -30,7 +37,9 @@ logger = logging.getLogger(__name__)
 
 # A checkpoint's data and output folder belong to its own run.
 MODEL_SECTIONS = ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED")
-LIMIT, STOCK_LIMIT = "TEST.DETECTIONS_PER_IMAGE", 100
+LIMIT, CROWD_LIMIT = "TEST.DETECTIONS_PER_IMAGE", "TEST.DETECTIONS_PER_CROWDED_IMAGE"
+FLIP, TEST_FLIP = "INPUT.RANDOM_FLIP", "TEST.AUG.FLIP"
+MIRRORED, SIDED = "INPUT.MIRRORED_CLASSES", "INPUT.SIDED_LABELS"
 
 
 def default_config() -> CfgNode:
@@ -129,26 +138,75 @@ class Settings:
         """Set a key to the only value that can work."""
         merge_values(self.cfg, {key: value})
 
-    def fit_to_crowds(self, most_objects: int = 0) -> None:
-        """Fit the detection limit to the most crowded image, and the proposals to that limit."""
+    def fit_to_crowds(self, most_objects: int) -> None:
+        """Let each crowded image have a detection limit of its own, unless one is overridden."""
+        needed = crowd_limit(most_objects)
+        crowded = 0 <= self.cfg.TEST.DETECTIONS_PER_IMAGE < needed and LIMIT not in self.overrides
+        if self.fit(CROWD_LIMIT, needed if crowded else 0) and crowded:
+            logger.info("Crowded images get room for more detections, up to %d.", needed)
 
-        def raise_to(key: str, value: int) -> bool:
-            if not (0 <= flatten(self.cfg)[key] < value and self.fit(key, value)):
-                return False
-            logger.info("Raised %s to %d, to make room for crowded images.", key, value)
-            return True
+    def fit_mirroring(self, splits: Sequence[Split], class_names: list[str]) -> None:
+        """Swap the classes that mirroring turns into each other, or switch mirroring off.
 
-        crowded = most_objects > STOCK_LIMIT
-        raised = crowded and raise_to(LIMIT, math.ceil(1.2 * most_objects / 100) * 100)
-        limit, proposals = (
-            self.cfg.TEST.DETECTIONS_PER_IMAGE,
-            self.cfg.MODEL.RPN.POST_NMS_TOPK_TEST,
-        )
+        What was decided for a checkpoint's own data does not count, unless its run is resumed.
+
+        Args:
+            splits: the data to train on.
+            class_names: the model's classes, which INPUT.MIRRORED_CLASSES will index.
+        """
+        if self.resumed:
+            return
+        cfg, written = self.cfg, self.before_overrides
+        self.fit(FLIP, "horizontal" if written.INPUT.SIDED_LABELS else written.INPUT.RANDOM_FLIP)
+        self.fit(TEST_FLIP, written.INPUT.SIDED_LABELS or written.TEST.AUG.FLIP)
+        self.require(SIDED, False)
+        found = find_mirroring(class_names, splits, keypoints=cfg.MODEL.KEYPOINT_ON)
+        self.fit(MIRRORED, found.classes)
+        if found.allowed or MIRRORED in self.overrides:
+            swapped = found.reason and MIRRORED not in self.overrides
+            if swapped and cfg.INPUT.RANDOM_FLIP == "horizontal":
+                logger.info("Mirrored images swap these classes: %s.", found.reason)
+            return
+        self.fit(TEST_FLIP, False)
+        if cfg.INPUT.RANDOM_FLIP != "horizontal":
+            return
+        if self.fit(FLIP, "none"):
+            self.require(SIDED, True)
+            logger.info("Images are not mirrored, because %s.", found.reason)
+        else:
+            logger.info("Images are mirrored, as %s asks, although %s.", FLIP, found.reason)
+
+    def fit_test_mirroring(self, class_names: list[str], splits: Sequence[Split] = ()) -> None:
+        """Leave out TEST.AUG's mirrored views if these classes, or this data, forbid them."""
+        test = self.cfg.TEST.AUG
+        if test.ENABLED and test.FLIP and MIRRORED not in self.overrides:
+            found = find_mirroring(class_names, splits)
+            unswapped = found.classes != tuple(self.cfg.INPUT.MIRRORED_CLASSES)
+            if (unswapped or not found.allowed) and self.fit(TEST_FLIP, False):
+                cause = f"the model was not trained to swap {found.reason}"
+                cause = cause if found.allowed else found.reason
+                logger.info("TEST.AUG has no mirrored views, because %s.", cause)
+
+    def _mirror_as_trained(self, checkpoint: Checkpoint) -> None:
+        """Under any config file, the weights know mirrored images only as training showed them."""
+        self.fit(MIRRORED, checkpoint.stored(MIRRORED) or ())
+        if checkpoint.stored(FLIP) not in (None, "horizontal"):
+            self.fit(TEST_FLIP, False)
+        elif not checkpoint.stored(MIRRORED):
+            self.fit_test_mirroring(checkpoint.class_names or [])
+
+    def _fit_proposals(self) -> None:
+        """Raise the RPN's proposals to suit a raised detection limit."""
+        limit, rpn = self.cfg.TEST.DETECTIONS_PER_IMAGE, self.cfg.MODEL.RPN
         # A file that chose both numbers is left alone, unless its proposals cannot fill the limit.
-        if limit > STOCK_LIMIT and (raised or LIMIT in self.overrides or limit > proposals):
-            for mode in ("TEST", "TRAIN"):
-                raise_to(f"MODEL.RPN.POST_NMS_TOPK_{mode}", 3 * limit)
-                raise_to(f"MODEL.RPN.PRE_NMS_TOPK_{mode}", 6 * limit)
+        if limit > STOCK_LIMIT and (LIMIT in self.overrides or limit > rpn.POST_NMS_TOPK_TEST):
+            for stage, factor in (
+                ("POST", PROPOSALS_PER_DETECTION),
+                ("PRE", ANCHORS_PER_DETECTION),
+            ):
+                for key in (f"{stage}_NMS_TOPK_TEST", f"{stage}_NMS_TOPK_TRAIN"):
+                    if rpn[key] < factor * limit and self.fit(f"MODEL.RPN.{key}", factor * limit):
+                        logger.info("Raised MODEL.RPN.%s to %d, to suit %s.", key, rpn[key], LIMIT)
 
     def _with(self, checkpoint: Checkpoint | None) -> "Settings":
         self.checkpoint = checkpoint
@@ -157,7 +215,9 @@ class Settings:
         self._apply_overrides()
         self.cfg.MODEL.WEIGHTS = checkpoint.path if checkpoint else ""
         _check(self.cfg)
-        self.fit_to_crowds()
+        self._fit_proposals()
+        if checkpoint and checkpoint.config is not None and not self.resumed:
+            self._mirror_as_trained(checkpoint)
         return self
 
     def _apply_overrides(self) -> None:

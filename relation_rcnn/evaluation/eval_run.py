@@ -50,7 +50,9 @@ def evaluate(
         splits = datasets.to_score(split)
         settings.fit_to_crowds(max(s.most_objects for s in splits))
         names = class_names or names_for(settings.checkpoint, splits[0])
-        detector = Detector.from_model(*load_model(settings, names))
+        cfg, model, names = load_model(settings, names)
+        settings.fit_test_mirroring(names, splits)
+        detector = Detector.from_model(cfg, model, names)
 
     cfg = detector.cfg
     logger.info("Weights: %s", weights or cfg.MODEL.WEIGHTS)

@@ -5,8 +5,9 @@ import io
 import logging
 import math
 import tempfile
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
-from ..checkpoints.settings import STOCK_LIMIT
 from ..data import read_image
 from ..data.named_splits import Photos, Split, respelled
 from ..errors import InputError
 from ..inference.detector import Detector
+from ..inference.torch_backend import TorchBackend
+from ..modeling.crowds import STOCK_LIMIT, crowd_limit, room_for
 from ..outputs.console import progress
 from .coverage import coverage, in_own_ids
 
@@ -55,7 +57,8 @@ class Evaluator(COCOEvaluator):
         self.split, self._data_classes = split.with_classes(shared), split.classes
         self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in known])
         wanted = {"segm": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
-        limit = max(cfg.TEST.DETECTIONS_PER_IMAGE, STOCK_LIMIT)
+        crowded = max(limit_of(record, cfg) for record in split.records)
+        limit = max(cfg.TEST.DETECTIONS_PER_IMAGE, crowded, STOCK_LIMIT)
         self.coverage = coverage(split, self.split, known, trained, limit)
         super().__init__(
             self.split.register(),
@@ -112,6 +115,11 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="relation_rcnn_")
 
 
+def limit_of(record: dict[str, Any], cfg: CfgNode) -> int:
+    """The detections that this image gets room for, or 0 if the config's limits hold for it."""
+    return min(crowd_limit(len(record["annotations"])), cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE)
+
+
 def score(
     evaluator: DatasetEvaluator, detections: Iterable[tuple[dict[str, Any], Instances]]
 ) -> Results:
@@ -126,9 +134,22 @@ def score(
 def score_detector(evaluator: DatasetEvaluator, detector: Detector, split: Split) -> Results:
     """As `score`, on a split's images. Each process detects on its share of them."""
     records = split.records[comm.get_rank() :: comm.get_world_size()]
-    stream = detector.stream(records, lambda record: read_image(record["file_name"]))
+    stream = _detect(detector, records)
     bar = progress(stream, total=len(records), desc=split.label, unit="image", leave=False)
-    return score(evaluator, ((record, found) for record, _, found in bar))
+    return score(evaluator, bar)
+
+
+def _detect(
+    detector: Detector, records: list[dict[str, Any]]
+) -> Iterator[tuple[dict[str, Any], Instances]]:
+    """Each record with its detections. Only images with the same limit share a batch."""
+    backend, limit = detector.backend, partial(limit_of, cfg=detector.cfg)
+    for room, group in groupby(sorted(records, key=limit), limit):
+        with contextlib.ExitStack() as stack:
+            if isinstance(backend, TorchBackend):  # an exported graph has fixed limits
+                stack.enter_context(room_for(backend.model, room))
+            for record, _, found in detector.stream(group, lambda r: read_image(r["file_name"])):
+                yield record, found
 
 
 def box_ap(results: Results) -> float:

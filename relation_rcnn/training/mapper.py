@@ -1,18 +1,20 @@
 """Turns a dataset record into a training example."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.data import DatasetMapper
 from detectron2.data import transforms as T
 from detectron2.data.detection_utils import check_image_size
 from fvcore.transforms import Transform
 
 from ..data import read_image
+from ..modeling.tta import mirrored_classes, mirrors
 
 
 class ResizeToAPixelOrMore(T.ResizeShortestEdge):
@@ -43,9 +45,20 @@ class TrainingMapper(DatasetMapper):
     Windows of one size also keep every step at one shape, for which kernels are built once.
     """
 
+    @configurable
+    def __init__(self, is_train: bool, *, mirrored: Sequence[int] = (), **options: Any) -> None:
+        """
+        Args:
+            mirrored: each class's index in a mirrored image; empty if each keeps its own.
+            options: `DatasetMapper`'s.
+        """
+        super().__init__(is_train, **options)
+        self.mirrored = mirrored
+
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
         options = super().from_config(cfg, is_train)
+        options["mirrored"] = mirrored_classes(cfg).tolist()
         options["augmentations"] = [
             ResizeToAPixelOrMore(step.short_edge_length, step.max_size, step.sample_style)
             if isinstance(step, T.ResizeShortestEdge)
@@ -64,6 +77,9 @@ class TrainingMapper(DatasetMapper):
         check_image_size(record, image)
         example = T.AugInput(image[:, :, ::-1] if self.image_format == "RGB" else image)
         transforms = self.augmentations(example)
+        if self.mirrored and mirrors(transforms):
+            for box in record["annotations"]:
+                box["category_id"] = self.mirrored[box["category_id"]]
         record["image"] = torch.from_numpy(example.image.transpose(2, 0, 1).copy())
         self._transform_annotations(record, transforms, example.image.shape[:2])
         return record

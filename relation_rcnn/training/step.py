@@ -10,11 +10,15 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import nn
 
+from ..modeling.crowds import crowd_limit, room_for
 from ..speed import autocast
 
 
 class MixedPrecisionStep:
-    """Does the work of `SimpleTrainer` and of the CUDA-only `AMPTrainer`."""
+    """Does the work of `SimpleTrainer` and of the CUDA-only `AMPTrainer`.
+
+    A crowded image gets the proposals that its objects need, for up to `most_detections`.
+    """
 
     def __init__(
         self,
@@ -24,12 +28,14 @@ class MixedPrecisionStep:
         *,
         precision: torch.dtype,
         max_grad_norm: float,
+        most_detections: int = 0,
     ) -> None:
         self.model = model.train()
         self.data_loader = data_loader
         self.optimizer = optimizer
         self.precision = precision
         self.max_grad_norm = max_grad_norm or math.inf
+        self.most_detections = most_detections
         self.device = next(model.parameters()).device
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == torch.float16)
         self._batches: Any = None  # started late, so that workers inherit the signal handlers
@@ -39,7 +45,7 @@ class MixedPrecisionStep:
         if self._batches is None:
             self._batches = iter(self.data_loader)
         batch = next(self._batches)
-        with autocast(self.device, self.precision):
+        with autocast(self.device, self.precision), room_for(self.model, self._limit(batch)):
             losses = self.model(batch)
         values = torch.stack([loss.float() for loss in losses.values()])
         self.optimizer.zero_grad()
@@ -57,6 +63,12 @@ class MixedPrecisionStep:
         get_event_storage().put_scalars(total_loss=sum(metrics.values()), **metrics)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+    def _limit(self, batch: Any) -> int:
+        if not self.most_detections:
+            return 0
+        objects = max(len(example.get("instances", ())) for example in batch)
+        return min(crowd_limit(objects), self.most_detections)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}

@@ -102,6 +102,7 @@ def _open_data(settings: Settings) -> TrainingData:
     if any(isinstance(mask, dict) for mask in masks):  # run-length codes
         settings.require("INPUT.MASK_FORMAT", "bitmask")
     settings.fit_to_crowds(max(split.most_objects for split in splits))
+    settings.fit_mirroring(data.train, data.class_names)
     return data
 
 

@@ -79,6 +79,7 @@ class Trainer(TrainerBase):
             self.optimizer,
             precision=choose_precision(cfg),
             max_grad_norm=cfg.SOLVER.MAX_GRAD_NORM,
+            most_detections=cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE,
         )
         self._splits = {
             s.with_classes(self.class_names).register(): s for s in self.data.validation
@@ -101,7 +102,14 @@ class Trainer(TrainerBase):
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
         """An endless iterable of batches. Here `cfg.DATASETS.TRAIN` holds registered names."""
-        return build_detection_train_loader(cfg, mapper=cls.build_mapper(cfg))
+        mapper = cls.build_mapper(cfg)
+        swaps = cfg.INPUT.MIRRORED_CLASSES and cfg.INPUT.RANDOM_FLIP == "horizontal"
+        if swaps and not isinstance(mapper, TrainingMapper):
+            logger.info("INPUT.RANDOM_FLIP is none for this mapper, which may not swap classes.")
+            cfg = cfg.clone()
+            cfg.INPUT.RANDOM_FLIP = "none"
+            mapper = cls.build_mapper(cfg)
+        return build_detection_train_loader(cfg, mapper=mapper)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

@@ -27,7 +27,7 @@ def test_precedence(stored, tmp_path):
     assert limit(Settings.for_weights(None, stored)) == 20
     run = ["OUTPUT_DIR", stored.rpartition("/")[0]]
     assert limit(Settings.for_training(str(file), None, run, resume=True)) == 20
-    for opts, expected in ([], 300), ([LIMIT, "30"], 30):
+    for opts, expected in ([], (20, 300)), ([LIMIT, "30"], (30, 0)):
         settings = Settings.for_weights(None, stored, opts)
         settings.fit_to_crowds(200)
-        assert limit(settings) == expected
+        assert (limit(settings), settings.cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE) == expected
