@@ -13,14 +13,19 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
+from torch import nn
 
 from ..checkpoints.building import load_model
+from ..checkpoints.format import encode_photos
+from ..checkpoints.provenance import trained_photos
 from ..checkpoints.settings import Settings
 from ..data import read_image
 from ..data.named_splits import Datasets
 from ..errors import InputError
+from ..inference.headroom import DETECTIONS, limits_of
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
 from ..inference.overflow import watch_for_overflow
+from ..modeling.crowds import room_for
 from ..outputs.writing import numbered, partial_file, replace_keeping
 from ..paths import SAMPLE_IMAGE
 from .onnx_graph import OPSET, WholeDetector
@@ -49,12 +54,26 @@ def export(
     image = read_image(photo or SAMPLE_IMAGE)
     detector = WholeDetector(cfg, model).eval().requires_grad_(False)
 
-    graph = onnx.load_from_string(_trace(detector, cv2.resize(image, TRACE_SIZE)))
-    onnx.helper.set_model_props(graph, _metadata(cfg, names))
-    onnx.checker.check_model(graph)
-    content = graph.SerializeToString()
+    crowded = 0 if DETECTIONS in settings.overrides else cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE
+    with room_for(model, crowded):  # a graph has one set of limits for all images
+        graph = onnx.load_from_string(_trace(detector, cv2.resize(image, TRACE_SIZE)))
+        onnx.helper.set_model_props(graph, _metadata(settings, model, names))
+        onnx.checker.check_model(graph)
+        content = graph.SerializeToString()
+        compared = _check(content, detector, image)
+    _write(content, output)
+    verdict = (
+        f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
+        if compared
+        else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
+    )
+    logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+
+
+def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:
+    """Hold the graph to PyTorch's results. Returns how many detections were compared."""
     backend = OnnxBackend(content, "The exported graph")
-    watch_for_overflow(model)
+    watch_for_overflow(detector.model)
     compared = 0
     for size in CHECK_SIZES:
         resized = cv2.resize(image, size)
@@ -65,13 +84,7 @@ def export(
                 "nothing was written. A part of this model probably fixes the image's size."
             )
         compared += len(expected[0])
-    _write(content, output)
-    verdict = (
-        f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
-        if compared
-        else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
-    )
-    logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+    return compared
 
 
 def _write(content: bytes, output: Path) -> None:
@@ -118,7 +131,9 @@ def _trace(detector: WholeDetector, image: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _metadata(cfg: CfgNode, class_names: list[str]) -> dict[str, str]:
+def _metadata(settings: Settings, model: nn.Module, class_names: list[str]) -> dict[str, str]:
+    assert settings.checkpoint is not None
+    cfg, limits = settings.cfg, limits_of(model)
     preprocessing = {
         "input": "uint8, height x width x 3, BGR; the graph does all that follows",
         "short_side": cfg.INPUT.MIN_SIZE_TEST,
@@ -131,8 +146,9 @@ def _metadata(cfg: CfgNode, class_names: list[str]) -> dict[str, str]:
         "class_names": json.dumps(class_names),
         "preprocessing": json.dumps(preprocessing),
         "score_threshold": str(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST),
-        "detections_per_image": str(cfg.TEST.DETECTIONS_PER_IMAGE),
-        "proposals": str(cfg.MODEL.RPN.POST_NMS_TOPK_TEST),
+        "detections_per_image": str(limits["detections_per_image"]),
+        "proposals": str(limits["post_nms_topk"]),
+        "trained_photos": encode_photos(trained_photos(settings.checkpoint)),
     }
 
 

@@ -85,6 +85,8 @@ class Detector:
         self.cfg, model, self.class_names = load_model(settings, class_names)
         self.overridden = tuple(settings.overrides)
         self.backend = TorchBackend(self.cfg, model)
+        if self.cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # it was trained on crowds
+            self.backend.keep_all(self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
 
     @classmethod
     def from_model(cls, cfg: CfgNode, model: nn.Module, class_names: list[str]) -> "Detector":

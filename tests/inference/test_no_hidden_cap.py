@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import ROOT, STOCK, assert_same_detections, config, photo, run, seeded_model
+from support import ROOT, STOCK, assert_same_detections, config, photo, run, seeded_model, words
 
 from relation_rcnn import Detector, InputError
 from relation_rcnn.checkpoints.format import write_checkpoint
@@ -70,6 +70,15 @@ def test_an_onnx_file_says_what_its_fixed_settings_drop(tmp_path, capsys):
     assert len(predicted(tmp_path, crowd(1), "--confidence-threshold", 0, weights=model)) == 1
     said = capsys.readouterr().out
     assert "fixed limit of 1 detections" in said and "drops scores under 0.05" in said
+
+
+def test_a_model_that_was_trained_on_crowds_keeps_room_for_them(tmp_path):
+    settings = UNRESIZED | {"TEST.DETECTIONS_PER_CROWDED_IMAGE": 300}
+    flags = "--weights", STORED / "model.pth", "--output", tmp_path / "m.onnx"
+    assert run("export", *flags, settings) == 0
+    image = np.tile(crowd(1), (6, 6, 1))
+    for detector in Detector(tmp_path / "m.onnx"), Detector(flags[1], opts=words(settings)):
+        assert len(detector(image)["instances"]) > 100
 
 
 def scaled(path, settings, factors):
