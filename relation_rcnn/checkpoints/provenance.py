@@ -4,6 +4,8 @@ import logging
 import os
 from pathlib import Path
 
+from detectron2.config import CfgNode
+
 from ..data import load_dataset
 from ..data.named_splits import Datasets, Photos, photos_of
 from ..errors import InputError
@@ -20,7 +22,7 @@ def open_datasets(settings: Settings) -> Datasets:
         return Datasets(settings.cfg, checkpoint.photos if checkpoint else frozenset())
     photos = trained_photos(checkpoint, root)
     shuffled = checkpoint.stored("DATASETS.HOLD_OUT") == "shuffled"
-    if photos and shuffled and _is_own_data(checkpoint, root):
+    if photos and shuffled and _holds_most_of(photos, settings.cfg):
         settings.fit("DATASETS.HOLD_OUT", "shuffled")  # another split would be mostly trained on
     if not photos and (own := checkpoint.stored("DATASETS.ROOT")):
         message = "%s was trained on %s, which is not here, so this is taken to be other data."
@@ -49,6 +51,15 @@ def trained_photos(checkpoint: Checkpoint, root: str = "") -> Photos:
     same_classes = set(dataset.classes) <= set(checkpoint.class_names or [])
     same = same_classes or os.path.exists(own)
     return photos_of(dataset.splits.get("train", []) if same else [])
+
+
+def _holds_most_of(photos: Photos, cfg: CfgNode) -> bool:
+    """Whether the config's dataset is the one that these photos are from, or a copy of it."""
+    if not cfg.DATASETS.ROOT:
+        return False
+    options = {"keypoints": cfg.MODEL.KEYPOINT_ON, "hold_out": "none"}
+    dataset = load_dataset(cfg.DATASETS.ROOT, cfg.DATASETS.FORMAT or None, **options)
+    return 2 * len(photos & photos_of(dataset.splits.get("train", []))) > len(photos)
 
 
 def _is_own_data(checkpoint: Checkpoint, root: str) -> bool:

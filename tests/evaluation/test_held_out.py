@@ -52,13 +52,16 @@ def test_a_checkpoint_knows_its_photos_wherever_they_go(tmp_path):
     assert "val" in load_dataset(other).splits and not datasets.test()
 
 
-@pytest.mark.parametrize("name, expected", [("data", 3), ("unrelated", 15)])
-def test_format_1_knows_its_data_by_the_folders_name(tmp_path, monkeypatch, name, expected):
+@pytest.mark.parametrize(
+    "own, name, expected",
+    [("gone/data", "data", 3), ("gone/data", "other", 15), (FORMAT_1 / "data", "copy", 3)],
+)
+def test_format_1_knows_its_data_when_moved_or_copied(tmp_path, monkeypatch, own, name, expected):
     checkpoint = read_checkpoint(str(FORMAT_1 / "run/model_0000249.pth"))
-    checkpoint.config["DATASETS"]["ROOT"] = str(tmp_path / "gone/data")
+    checkpoint.config["DATASETS"]["ROOT"] = str(tmp_path / own)
     monkeypatch.setattr("relation_rcnn.checkpoints.settings.read_checkpoint", lambda _: checkpoint)
     data = shutil.copytree(FORMAT_1 / "data", tmp_path / name)
     datasets = open_datasets(Settings.for_weights(None, "model.pth", ["DATASETS.ROOT", data]))
     assert len(datasets.to_score()[0].records) == expected
     assert not photos_in(datasets.test()) & datasets.trained
-    assert name != "data" or datasets.test()[0].records == datasets.to_score()[0].records
+    assert name == "other" or datasets.test()[0].records == datasets.to_score()[0].records
