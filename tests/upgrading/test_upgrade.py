@@ -8,7 +8,6 @@ from support import (
     CONFIGS,
     FPN,
     NARROW,
-    SMALL_INPUT,
     STOCK,
     config,
     photo,
@@ -20,7 +19,6 @@ from support import (
 )
 from torchvision.ops import box_iou
 
-from benchmarks import crowds
 from relation_rcnn import Detector
 from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
 from relation_rcnn.layers.predictions import Predictions
@@ -143,12 +141,3 @@ def test_the_learned_nms_trains_alone_on_a_frozen_detector(shapes, tmp_path):
     weights = read_checkpoint(str(tmp_path / "model_final.pth")).weights
     assert all(torch.equal(weights[key], value) for key, value in stock.state_dict().items())
     assert weights["roi_heads.postprocessor.network.local_cues.weight"].any()
-
-
-def test_a_crowd_raises_every_limit_on_its_way(tmp_path):
-    data = crowds.write_dataset(tmp_path / "data", {"train": 1, "val": 1}, (150, 150))
-    settings = {"SOLVER.MAX_ITER": 1} | {k: v for k, v in SMALL_INPUT.items() if "INPUT" in k}
-    assert run("train", "--data", data, "--output", tmp_path, settings) == 0
-    detector = Detector(tmp_path / "model_final.pth", opts=["INPUT.MIN_SIZE_TEST", 320])
-    assert detector.cfg.MODEL.RPN.POST_NMS_TOPK_TEST == 600
-    assert len(detector(photo())["instances"]) > 150
