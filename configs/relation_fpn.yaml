@@ -1,10 +1,12 @@
-# The model zoo's Faster R-CNN R50-FPN with both parts on, and a short fine-tuning schedule.
+# The model zoo's Faster R-CNN R50-FPN with every part on, and a short fine-tuning schedule.
 _BASE_: base_fpn.yaml
 MODEL:
   ROI_HEADS:
     NAME: RelationROIHeads
   ROI_BOX_HEAD:
     NAME: RelationBoxHead
+  REFINER:
+    ENABLED: True
   POSTPROCESSOR:
     NAME: LearnedNMS
   RPN:

@@ -23,6 +23,10 @@ def add_relation_config(cfg: CfgNode) -> None:
     relation.NORMALIZE = True  # standardize each module's input, queries and keys
     relation.LOSS_SAMPLING = "random"  # or "ohem": the proposals with the highest loss
 
+    cfg.MODEL.REFINER = CfgNode()
+    cfg.MODEL.REFINER.ENABLED = False  # it changes nothing until `train` or `upgrade` fits it
+    cfg.MODEL.REFINER.THRESH = 0.03  # on a box's score, once lowered by overlap with better boxes
+
     post = cfg.MODEL.POSTPROCESSOR = CfgNode()
     post.NAME = "NMS"  # or "SoftNMS", "LearnedNMS"
     post.SOFT_NMS = CfgNode()

@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parent
 WEIGHTS = PACKAGE / "weights"
 SAMPLE_IMAGE = PACKAGE / "sample.jpg"
 PORTABLE_NMS = WEIGHTS / "portable_nms.pth"
+PIXEL_REFINER = WEIGHTS / "pixel_refiner.pth"
 # A wheel holds the configs inside the package, and a checkout beside it.
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 TINY = str(CONFIGS / "relation_tiny.yaml")

@@ -8,20 +8,23 @@ from detectron2.checkpoint import DetectionCheckpointer
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layers import RelationModule
-from ..modeling import PostProcessor
+from ..layers import DuplicateRemoval, RelationModule
+from ..layers.rivals import Rivals
+from ..modeling import BoxRefiner, PostProcessor
 from .format import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 # Parts that a config may leave out while the rest of the checkpoint still means the same.
-OPTIONAL_PARTS = ("roi_heads.postprocessor.", "roi_heads.mask_head.", "roi_heads.keypoint_head.")
+OPTIONAL_PARTS = tuple(
+    f"roi_heads.{name}." for name in ("refiner", "postprocessor", "mask_head", "keypoint_head")
+)
 
 
 def load_for_inference(
     model: nn.Module, checkpoint: Checkpoint, to_train: tuple[str, ...] = ()
 ) -> None:
-    """Every layer must be loaded, but for a wholly absent relation module or learned NMS.
+    """Every layer must be loaded, but for a wholly absent part that works untrained.
 
     Layers under the prefixes `to_train` are exempt.
     """
@@ -87,13 +90,12 @@ def _load(
 
 def _safe_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
     """The key prefixes of the parts that work untrained."""
-    if isinstance(module, RelationModule):
+    if isinstance(module, PostProcessor) and not module.starts_safely:
+        return
+    if isinstance(module, RelationModule | BoxRefiner | Rivals | PostProcessor):
         yield prefix
-    elif isinstance(module, PostProcessor):
-        if module.starts_safely:
-            yield prefix
-    else:
-        for name, child in module.named_children():
+    for name, child in module.named_children():
+        if not (isinstance(module, DuplicateRemoval) and name == "relation"):  # it starts at random
             yield from _safe_parts(child, f"{prefix}{name}.")
 
 

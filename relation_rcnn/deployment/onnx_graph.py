@@ -11,6 +11,7 @@ from detectron2.structures import ImageList
 from torch import Tensor, nn
 
 from ..inference.resizing import input_size
+from ..modeling.roi_heads import predict_boxes
 
 OPSET = 18  # the first whose Resize can antialias
 
@@ -53,9 +54,7 @@ class WholeDetector(nn.Module):
         padding: Any = (multiple - size % multiple) % multiple  # traced, so not plain integers
         images = ImageList(F.pad(pixels, [0, padding[1], 0, padding[0]]), [size])
 
-        features = model.backbone(images.tensor)
-        proposals, _ = model.proposal_generator(images, features)
-        found = model.roi_heads.postprocessor(model.roi_heads.predict(features, proposals)[0])
+        found = model.roi_heads.postprocessor(predict_boxes(model, images))
         corner = original.float()[[1, 0, 1, 0]]
         boxes = (found.boxes * (corner / size.float()[[1, 0, 1, 0]])).clamp(min=0).minimum(corner)
         keep = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]

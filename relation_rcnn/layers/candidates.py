@@ -5,7 +5,11 @@ Candidates come as G groups of M, best first. Nothing is compared across groups.
 
 import torch
 
+from .boxes import pairwise_iou
 from .predictions import Detections, Predictions
+
+BLOCK = 8  # convolutions are prepared for each batch size, so few sizes are used
+TILE = 1024  # rows compared at once
 
 
 def best_of_each_class(predictions: Predictions, count: int, threshold: float) -> Detections:
@@ -31,3 +35,31 @@ def best_of_image(predictions: Predictions, count: int, threshold: float) -> Det
     found = predictions.at(index // num_classes, index % num_classes)
     real = torch.cat([torch.ones_like(above), spare])
     return found._replace(scores=found.scores * real)
+
+
+def least_covered(predictions: Predictions, threshold: float) -> Detections:
+    """The rows worth refining, each with its best class. There is at least one.
+
+    A row counts if its score, lowered by its overlap with a better row, is above `threshold`.
+    The next best fill up a multiple of BLOCK.
+    """
+    scores, classes = predictions.scores.max(dim=1)
+    rows = scores.argsort(descending=True)[: _blocks(scores > threshold)]
+    found = predictions.at(rows, classes[rows])
+    position = torch.arange(rows.shape[0], device=rows.device)
+    tiles = [slice(None)]  # a traced loop would fix the number of rows
+    if not torch.jit.is_tracing():
+        tiles = [slice(start, start + TILE) for start in range(0, len(rows), TILE)]
+    covered = []
+    for tile in tiles:
+        seen = slice(tile.stop)
+        above = position[tile, None] > position[seen]
+        above = above & (found.classes[tile, None] == found.classes[seen])
+        covered.append((pairwise_iou(found.boxes[tile], found.boxes[seen]) * above).amax(dim=1))
+    lowered = found.scores * (-5 * torch.cat(covered).square()).exp()
+    return found.take(lowered.argsort(descending=True)[: _blocks(lowered > threshold)])
+
+
+def _blocks(chosen: torch.Tensor) -> torch.Tensor:
+    """How many are True, rounded up to a multiple of BLOCK that is above 0."""
+    return (chosen.sum().clamp(min=1) + BLOCK - 1) // BLOCK * BLOCK

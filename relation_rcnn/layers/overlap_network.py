@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .duplicate_removal import PRIOR_SCALE, RankEmbedding, init_classifier
 from .overlap_cues import NUM_LOCAL_CUES, NUM_PAIR_CUES, NUM_PORTABLE_CUES, describe, find_overlaps
 from .predictions import Detections, Predictions
+from .rivals import Rivals
 from .tiled.attention import MASKED
 
 # A small dataset's appearance is memorised unless this input is weak.
@@ -37,6 +38,7 @@ class OverlapNetwork(nn.Module):
         self.local_cues = nn.Linear(NUM_LOCAL_CUES, dim, bias=False)
         self.relation = NeighbourRelation(dim, num_relations, key_dim, NUM_PAIR_CUES)
         self.classifier = nn.Linear(dim, num_thresholds)
+        self.rivals = Rivals(dim)
         for parameter in self.local_parameters():
             nn.init.zeros_(parameter)
         self.decay_scale = init_classifier(self.classifier, safe_start)
@@ -46,6 +48,7 @@ class OverlapNetwork(nn.Module):
         overlaps = find_overlaps(candidates)
         cues = describe(candidates, overlaps, predictions)
         x = self.portable_cues(cues.portable) + self.local_cues(cues.local)
+        x = x + self.rivals(candidates, predictions)
         if self.rank is not None:
             x = x + self.rank.embed(candidates)
         if self.appearance is not None:
@@ -60,7 +63,7 @@ class OverlapNetwork(nn.Module):
 
     def local_parameters(self) -> list[nn.Parameter]:
         """Those that tie the network to one detector. They start at zero."""
-        layers = self.local_cues, self.appearance, self.rank
+        layers = self.local_cues, self.appearance, self.rank, self.rivals
         return [parameter for layer in layers if layer for parameter in layer.parameters()]
 
 

@@ -5,6 +5,7 @@ Shapes: N proposals, K classes, D the box head's width, M detections.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -16,10 +17,15 @@ class Predictions(NamedTuple):
     features: Tensor  # (N, D)
     proposals: Tensor  # (N, 4), the boxes before regression
     corner: Tensor  # (2,), the image's width and height
+    fit: Tensor | None = None  # (N,), each box's IoU with its object, as a refiner predicts it
 
     def take(self, index: Tensor | slice) -> "Predictions":
-        boxes, scores, features, proposals = (field[index] for field in self[:-1])
-        return Predictions(boxes, scores, features, proposals, self.corner)
+        boxes, scores, features, proposals = (field[index] for field in self[:4])
+        fit = None if self.fit is None else self.fit[index]
+        return Predictions(boxes, scores, features, proposals, self.corner, fit)
+
+    def to(self, device: torch.device | str) -> "Predictions":
+        return self._make(None if field is None else field.to(device) for field in self)
 
     def at(self, rows: Tensor, classes: Tensor) -> "Detections":
         boxes = self.boxes[rows, classes if self.boxes.shape[1] > 1 else classes * 0]

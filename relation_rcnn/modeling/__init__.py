@@ -5,12 +5,14 @@ from .backbones import TimmBackbone
 from .box_head import RelationBoxHead
 from .learned_nms import LearnedNMS
 from .postprocessing import NMS, POSTPROCESSOR_REGISTRY, PostProcessor, SoftNMS, build_postprocessor
+from .refiner import BoxRefiner
 from .roi_heads import RelationCascadeROIHeads, RelationROIHeads
 from .tta import RelationRCNNWithTTA
 
 __all__ = [
     "NMS",
     "POSTPROCESSOR_REGISTRY",
+    "BoxRefiner",
     "LearnedNMS",
     "PostProcessor",
     "RelationBoxHead",

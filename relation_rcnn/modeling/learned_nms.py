@@ -23,6 +23,7 @@ CORRECT_IOU = 0.5  # a calibrated score is the chance of being correct at this I
 # Lower-ranked boxes on an object score very low, yet they raise AP. Calibrated scores under
 # TAIL are lifted by a root, in order, so that Detectron2's usual cut at 0.05 keeps them.
 TAIL, TAIL_ROOT = 0.1, 6
+LOWEST_CALIBRATED = 0.02  # the many lower raw scores would decide the fit
 EPSILON = 1e-6
 
 
@@ -111,6 +112,8 @@ class LearnedNMS(PostProcessor):
             scores = each.mean(dim=1)
             if self.calibration is not None:
                 chance = self._calibrated_logits(scores).sigmoid() * (scores > 0)
+                if isinstance(self.network, OverlapNetwork):
+                    chance = self.network.rivals.capped(candidates._replace(scores=chance))
                 scores = chance.maximum(TAIL * (chance / TAIL) ** (1 / TAIL_ROOT))
         return candidates._replace(scores=scores)
 
@@ -127,6 +130,32 @@ class LearnedNMS(PostProcessor):
         if self.calibration is not None:
             losses["loss_calibration"] = 0.1 * self.loss_weight * calibration / scale
         return losses
+
+    def calibrate(self, predictions: list[Predictions], targets: list[Instances]) -> None:
+        """Fit the calibration alone, to images that nothing else was trained on."""
+        if self.calibration is None:
+            return
+        pairs = []
+        with torch.no_grad():
+            for image, target in zip(predictions, targets):
+                image = image.to(self.calibration.device)
+                found, each = self._score_candidates(image, self.candidate_threshold, len(target))
+                found = found._replace(scores=each.mean(dim=1))
+                pairs.append((found.scores, _correct(found, target.to(each.device))))
+        scores, correct = map(torch.cat, zip(*pairs))
+        counted = scores > LOWEST_CALIBRATED
+        parameter = self.calibration.requires_grad_()
+        start = parameter.detach().clone()
+        optimizer = torch.optim.LBFGS([parameter], max_iter=50, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            logits = self._calibrated_logits(scores[counted])
+            value = F.binary_cross_entropy_with_logits(logits, correct[counted], reduction="sum")
+            value = value + 2 * (parameter - start).square().sum()  # a few objects move it little
+            (parameter.grad,) = torch.autograd.grad(value, parameter)
+            return value
+
+        optimizer.step(loss)
 
     def _score_candidates(
         self, predictions: Predictions, threshold: float, objects: int = 0
@@ -157,8 +186,7 @@ class LearnedNMS(PostProcessor):
         final = each.detach().mean(dim=1)
         calibration = torch.zeros_like(duplicates)
         if self.calibration is not None:
-            ranked = candidates._replace(scores=final)
-            correct = duplicate_targets(ranked, *truth, each.new_tensor([CORRECT_IOU]))[:, 0]
+            correct = _correct(candidates._replace(scores=final), target)
             logits = self._calibrated_logits(final)
             calibration = F.binary_cross_entropy_with_logits(logits, correct, reduction="sum")
         return torch.stack([duplicates, calibration, final.sum()])
@@ -175,3 +203,9 @@ class LearnedNMS(PostProcessor):
         shapes = {name: value.shape for name, value in self.portable_state().items()}
         if shapes == {name: value.shape for name, value in portable.items()}:
             self.load_state_dict(portable, strict=False)
+
+
+def _correct(found: Detections, target: Instances) -> Tensor:
+    """(M,): 1 for each object's best-scored detection at CORRECT_IOU."""
+    threshold = found.scores.new_tensor([CORRECT_IOU])
+    return duplicate_targets(found, target.gt_boxes.tensor, target.gt_classes, threshold)[:, 0]

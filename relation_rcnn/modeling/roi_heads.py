@@ -25,6 +25,7 @@ from ..layers.predictions import Detections, Predictions
 from .box_head import RelationBoxHead
 from .crowds import PROPOSALS_PER_DETECTION, crowd_limit
 from .postprocessing import PostProcessor, build_postprocessor
+from .refiner import BoxRefiner, ImageFeatures
 from .sampling import attach_targets, hardest, label_proposals
 
 
@@ -59,12 +60,15 @@ class RelationROIHeads(StandardROIHeads):
         self,
         *,
         postprocessor: PostProcessor,
+        refiner: BoxRefiner | None = None,
         loss_sampling: str = "random",
         max_proposals: int | None = None,
         **kwargs: Any,
     ) -> None:
         """
         Args:
+            postprocessor: turns the scored boxes into detections.
+            refiner: corrects the boxes before that. Training the detector undoes its fit.
             loss_sampling: "random", as in stock Detectron2, or "ohem".
             max_proposals: the number of proposals in testing; training keeps no more, unless the
                 image is crowded.
@@ -72,6 +76,7 @@ class RelationROIHeads(StandardROIHeads):
         super().__init__(**kwargs)
         if loss_sampling not in ("random", "ohem"):
             raise InputError(f"LOSS_SAMPLING is {loss_sampling!r}; it must be 'random' or 'ohem'.")
+        self.refiner = refiner
         self.postprocessor = postprocessor
         self.loss_sampling = loss_sampling
         self.max_proposals = max_proposals
@@ -82,6 +87,7 @@ class RelationROIHeads(StandardROIHeads):
         generated = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
         return super().from_config(cfg, input_shape) | {
             "postprocessor": build_postprocessor(cfg),
+            "refiner": BoxRefiner(cfg, input_shape) if cfg.MODEL.REFINER.ENABLED else None,
             "loss_sampling": cfg.MODEL.RELATION.LOSS_SAMPLING,
             "max_proposals": precomputed if cfg.MODEL.LOAD_PROPOSALS else generated,
         }
@@ -99,19 +105,40 @@ class RelationROIHeads(StandardROIHeads):
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         if self.training:
             assert targets, "'targets' is required in training"
+            if self.refiner is not None:  # the maps that it was fitted to are about to change
+                self.refiner.fitted.zero_()
             return self._losses(features, proposals, targets)
+        refined = self.refine(images, features, self.predict(features, proposals))
         instances = [
             to_instances(self.postprocessor(predictions), image.image_size)
-            for predictions, image in zip(self.predict(features, proposals), proposals)
+            for predictions, image in zip(refined, proposals)
         ]
         return self.forward_with_given_boxes(features, instances), {}
 
     def predict(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Predictions]:
-        """Each image's scored boxes, before post-processing."""
+        """Each image's scored boxes, as the box head gives them."""
         boxes = [image.proposal_boxes.tensor for image in proposals]
         sizes = [image.image_size for image in proposals]
         outputs = self._run_stages(features, boxes, sizes, [None] * len(boxes))
         return [_predictions(stages, None) for stages in zip(*outputs)]
+
+    def refine(
+        self, images: ImageList | None, features: dict[str, Tensor], predictions: list[Predictions]
+    ) -> list[Predictions]:
+        """Each image's scored boxes after the refiner, if there is one and it is fitted."""
+        if self.refiner is None or not self.refiner.fitted:
+            return predictions
+        return [
+            self.refiner(each, self.image_features(images, features, index))
+            for index, each in enumerate(predictions)
+        ]
+
+    def image_features(
+        self, images: ImageList, features: dict[str, Tensor], index: int = 0
+    ) -> ImageFeatures:
+        """What a refiner sees of one image of a batch."""
+        one = slice(index, index + 1)
+        return ImageFeatures(images.tensor[one], [features[n][one] for n in self.box_in_features])
 
     def _run_stages(
         self,
@@ -199,12 +226,20 @@ class RelationCascadeROIHeads(RelationROIHeads, CascadeROIHeads):
         return [Stage(*s) for s in zip(self.box_head, self.box_predictor, self.proposal_matchers)]
 
 
-def predict_boxes(model: GeneralizedRCNN, image: dict[str, Any]) -> Predictions:
+def predict_boxes(model: GeneralizedRCNN, image: dict[str, Any] | ImageList) -> Predictions:
     """Run a model with these heads on one input, up to its post-processor."""
-    images = model.preprocess_image([image])
+    images, features, predictions = run_box_head(model, image)
+    return model.roi_heads.refine(images, features, [predictions])[0]
+
+
+def run_box_head(
+    model: GeneralizedRCNN, image: dict[str, Any] | ImageList
+) -> tuple[ImageList, dict[str, Tensor], Predictions]:
+    """One input as a normalised batch, its maps, and its predictions before the refiner."""
+    images = image if isinstance(image, ImageList) else model.preprocess_image([image])
     features = model.backbone(images.tensor)
     proposals, _ = model.proposal_generator(images, features)
-    return model.roi_heads.predict(features, proposals)[0]
+    return images, features, model.roi_heads.predict(features, proposals)[0]
 
 
 def to_instances(detections: Detections, image_size: tuple[int, int]) -> Instances:

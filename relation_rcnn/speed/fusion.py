@@ -12,7 +12,7 @@ from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
 from ..layers import RelationModule
-from ..modeling import RelationBoxHead, RelationCascadeROIHeads, RelationROIHeads
+from ..modeling import BoxRefiner, RelationBoxHead, RelationCascadeROIHeads, RelationROIHeads
 from .convnext import ChannelNorm, FusedConvNeXtBlock
 from .fast_layers import FastPooler
 from .packed_layers import FusedConv, PackedLinear, is_plain_convolution
@@ -72,6 +72,16 @@ def fuse(model: GeneralizedRCNN, precision: torch.dtype) -> None:
             _fuse_trunk(part, precision)
         elif hasattr(part, "box_head"):
             _fuse_box_head(part, precision)
+            if getattr(part, "refiner", None) is not None:
+                fuse_refiner(part.refiner, precision)
+
+
+@torch.no_grad()
+def fuse_refiner(refiner: BoxRefiner, precision: torch.dtype) -> None:
+    """As `fuse`, for a refiner alone."""
+    _fuse_trunk(refiner.network, precision)
+    fc: Any = PackedLinear(refiner.network.fc, precision)
+    refiner.network.fc = fc
 
 
 def _fuse_trunk(parent: nn.Module, precision: torch.dtype) -> None:
