@@ -7,6 +7,7 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from torch import Tensor, nn
 
+from ..data.named_splits import respelled
 from ..errors import InputError
 from ..layers import DuplicateRemoval, RelationModule
 from ..layers.rivals import Rivals
@@ -102,7 +103,7 @@ def _safe_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
 def _shared_rows(
     fresh: dict[str, Tensor], checkpoint: Checkpoint, class_names: list[str]
 ) -> dict[str, Tensor]:
-    old_names = checkpoint.class_names or []
+    old_names = respelled(checkpoint.class_names or [], class_names)
     pairs = [(i, old_names.index(name)) for i, name in enumerate(class_names) if name in old_names]
     logger.info(
         "Classes kept from %s: %s. New classes: %s.",

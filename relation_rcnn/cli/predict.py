@@ -38,7 +38,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--show-relations", action="store_true", help="draw what each detection attended to"
     )
-    parser.add_argument("--compare", action="store_true", help="draw NMS beside learned NMS")
+    parser.add_argument("--compare", action="store_true", help="draw the stock result beside ours")
 
 
 def run(args: argparse.Namespace) -> int:

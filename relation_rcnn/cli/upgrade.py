@@ -1,4 +1,4 @@
-"""Fit a learned NMS to a trained detector, which stays frozen."""
+"""Fit the refiner and the learned NMS to a trained detector, which stays frozen."""
 
 import argparse
 
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="DIR", default="output/upgrade", help="default: %(default)s"
     )
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--steps", type=int, help="of fitting; default: by the dataset's size")
+    parser.add_argument("--steps", type=int, help="for each part; default: by the dataset's size")
     add_class_names_argument(parser)
 
 

@@ -47,6 +47,11 @@ class Split:
         """Whether its objects are labelled with this field, such as "segmentation"."""
         return all(field in box for box in self.objects if not box.get("iscrowd"))
 
+    def lacks(self, classes: list[str]) -> list[int]:
+        """The indices of those of `classes` that it does not label."""
+        names = respelled(classes, self.classes)
+        return [index for index, name in enumerate(names) if name not in self.classes]
+
     def with_classes(self, classes: list[str]) -> "Split":
         """The split with these classes, matched as `respelled` does, and no box of any other."""
         if classes == self.classes:

@@ -36,6 +36,7 @@ class Evaluator(COCOEvaluator):
 
     Args:
         trained: the photos that the model was trained on.
+        distributed: whether all processes share the work.
 
     Attributes:
         split: the split, with only the classes that are scored.
@@ -43,7 +44,13 @@ class Evaluator(COCOEvaluator):
     """
 
     def __init__(
-        self, cfg: CfgNode, split: Split, class_names: list[str], *, trained: Photos = frozenset()
+        self,
+        cfg: CfgNode,
+        split: Split,
+        class_names: list[str],
+        *,
+        trained: Photos = frozenset(),
+        distributed: bool = True,
     ) -> None:
         known = respelled(class_names, split.classes)
         shared = [name for name in split.classes if name in known]
@@ -66,6 +73,7 @@ class Evaluator(COCOEvaluator):
                 "bbox",
                 *(task for task, on in wanted.items() if on and self.split.has(FIELDS[task])),
             ],
+            distributed=distributed,
             output_dir=tempfile.mkdtemp(dir=_scratch().name),  # for labels that it has to convert
             max_dets_per_image=limit if limit > STOCK_LIMIT else None,
             use_fast_impl=has_compiled_evaluator(),
@@ -133,7 +141,9 @@ def score(
 
 def score_detector(evaluator: DatasetEvaluator, detector: Detector, split: Split) -> Results:
     """As `score`, on a split's images. Each process detects on its share of them."""
-    records = split.records[comm.get_rank() :: comm.get_world_size()]
+    records = split.records
+    if getattr(evaluator, "_distributed", True):  # as Detectron2's evaluators call it
+        records = records[comm.get_rank() :: comm.get_world_size()]
     stream = _detect(detector, records)
     bar = progress(stream, total=len(records), desc=split.label, unit="image", leave=False)
     return score(evaluator, bar)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from detectron2.structures import Instances
 from torch import nn
 
+from ..modeling.crowds import DETECTION_LIMITS
+
 MAX_DETECTIONS, MAX_PROPOSALS = 5_000, 20_000
 MAX_MASK_BYTES = 4 * 2**30  # each mask has the image's size
 PROPOSALS_PER_OBJECT = 16  # with fewer, some objects get none
@@ -14,9 +16,8 @@ GROWTH = 2.5  # a rerun has room for this many times the objects that were found
 LOWEST_CHANCE = 0.1  # lower scores are only an order
 
 DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
-# Where built modules keep their score threshold and their detection limit: ours, then stock ones.
+# Where built modules keep their score threshold: ours, then stock ones.
 THRESHOLDS = ("score_threshold", "test_score_thresh")
-DETECTION_LIMITS = ("detections_per_image", "test_topk_per_image", "max_detections_per_image")
 
 
 class Room(NamedTuple):

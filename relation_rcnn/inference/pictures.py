@@ -1,4 +1,4 @@
-"""The pictures that `predict` draws: detections, NMS beside learned NMS, and relations."""
+"""The pictures that `predict` draws: detections, the stock result beside ours, and relations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -93,9 +93,12 @@ class Pictures:
             model.register_forward_hook(lambda ran, *_: self._seen.update(model=ran))
             self._watch("heads", model.roi_heads)
             self._watch("postprocessor", model.roi_heads.postprocessor)
+            if model.roi_heads.refiner is not None:
+                self._watch("refiner", model.roi_heads.refiner)
         if compare:
-            if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS":
-                raise InputError("--compare needs MODEL.POSTPROCESSOR.NAME LearnedNMS.")
+            refined = heads.refiner is not None and heads.refiner.fitted
+            if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS" and not refined:
+                raise InputError("--compare needs a learned NMS or a fitted refiner.")
             self._nms = NMS(cfg)
             if DETECTIONS not in detector.overridden:
                 self._nms.detections_per_image = MAX_DETECTIONS
@@ -112,7 +115,7 @@ class Pictures:
         plans: dict[str, Callable[[], np.ndarray]] = {}
         plans[""] = partial(draw_detections, image, found, self._names)
         if self._nms is not None:
-            (predictions,), _ = self._seen["postprocessor"]
+            predictions = self._seen.get("refiner", self._seen["postprocessor"])[0][0]  # unrefined
             greedy = self.select(self._on(image, self._nms(predictions)))
             plans[".compare"] = partial(self._side_by_side, image, greedy, found)
         if "relation" in self._seen:
@@ -135,7 +138,7 @@ class Pictures:
 
     def _side_by_side(self, image: np.ndarray, greedy: Instances, learned: Instances) -> np.ndarray:
         panels = []
-        for title, found in (("NMS", greedy), ("Learned NMS", learned)):
+        for title, found in (("Stock boxes and NMS", greedy), ("Relation R-CNN", learned)):
             width = image.shape[1]
             bar = title_bar(f"{title}, boxes: {len(found)}", width, max(width / 700, 0.4))
             panels.append(np.vstack([bar, draw_detections(image, found, self._names)]))

@@ -11,7 +11,7 @@ from torch import nn
 STOCK_LIMIT = 100  # detections in an image
 PROPOSALS_PER_DETECTION, ANCHORS_PER_DETECTION = 3, 6  # after the RPN's NMS, and before it
 # What a post-processor, a stock box predictor and a one-stage detector call their limit.
-_LIMITS = ("detections_per_image", "test_topk_per_image", "max_detections_per_image")
+DETECTION_LIMITS = ("detections_per_image", "test_topk_per_image", "max_detections_per_image")
 
 
 def crowd_limit(objects: int) -> int:
@@ -38,7 +38,7 @@ def room_for(model: nn.Module, limit: int) -> Iterator[None]:
             for name, factor in factors.items():
                 counts = getattr(module, name).items()
                 change(module, name, {mode: max(count, factor * limit) for mode, count in counts})
-        for name in _LIMITS:
+        for name in DETECTION_LIMITS:
             if not module.training and 0 <= getattr(module, name, -1) < limit:
                 change(module, name, limit)
     try:

@@ -32,12 +32,14 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
     def _get_augmented_boxes(
         self, views: list[dict[str, Any]], transforms: list[Any]
     ) -> tuple[Predictions, None, None]:
-        parts = []
+        parts, fits = [], []
         for view, transform in zip(views, transforms):
             predictions = predict_boxes(self.model, view)
             found = self.model.roi_heads.postprocessor(predictions)
             rows, classes = found.rows, found.classes
             own_class = F.one_hot(self._across(transform, classes), predictions.scores.shape[1])
+            if predictions.fit is not None:
+                fits.append(predictions.fit[rows])
             parts.append(
                 (
                     _undo(transform, predictions.at(rows, classes).boxes)[:, None],
@@ -48,7 +50,8 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
             )
         boxes, scores, features, proposals = map(torch.cat, zip(*parts))
         corner = boxes.new_tensor([views[0]["width"], views[0]["height"]])
-        return Predictions(boxes, scores, features, proposals, corner), None, None
+        fit = torch.cat(fits) if fits else None
+        return Predictions(boxes, scores, features, proposals, corner, fit), None, None
 
     def _merge_detections(
         self, pooled: Predictions, _scores: None, _classes: None, size: tuple[int, int]

@@ -58,7 +58,7 @@ class Validation(HookBase):
         due = done == self.cfg.SOLVER.MAX_ITER or (period > 0 and done % period == 0)
         if not (due and self.evaluators):
             return
-        self.results = self._score(done)
+        self.results = self.score(f"Step {done}")
         scalars = flatten_results_dict(self.results)
         finite = {name: value for name, value in scalars.items() if math.isfinite(value)}
         storage.put_scalars(**finite, smoothing_hint=False)
@@ -77,12 +77,13 @@ class Validation(HookBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.since_best = state["best"], state["since_best"]
 
-    def _score(self, done: int) -> Results:
+    def score(self, title: str) -> Results:
+        """Score the model as it is now, log that under `title`, and return the first results."""
         detector = Detector.from_model(self.cfg, copy.deepcopy(self.model), self.class_names)
         results = []
         for split, evaluator in self.evaluators:
             results.append(score_detector(evaluator, detector, split))
-            logger.info("Step %d, %s: %s", done, split.label, summary(results[-1]))
+            logger.info("%s, %s: %s", title, split.label, summary(results[-1]))
         return results[0]
 
 

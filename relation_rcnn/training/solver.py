@@ -55,8 +55,8 @@ def freeze_detector(cfg: CfgNode, model: Any) -> nn.Module:
     """The model, with only its learned NMS left to train."""
     if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS":
         raise InputError("SOLVER.FREEZE_DETECTOR needs MODEL.POSTPROCESSOR.NAME LearnedNMS.")
-    FrozenBatchNorm2d.convert_frozen_batchnorm(model).requires_grad_(False)
-    model.roi_heads.postprocessor.requires_grad_(True)
+    for name, parameter in FrozenBatchNorm2d.convert_frozen_batchnorm(model).named_parameters():
+        parameter.requires_grad &= name.startswith("roi_heads.postprocessor.")
     return model
 
 

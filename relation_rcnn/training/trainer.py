@@ -1,5 +1,6 @@
 """The trainer: `DefaultTrainer`'s methods, safe to interrupt and fast on a CPU too."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,11 @@ from torch import nn
 from ..checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
 from ..checkpoints.weights import load_for_inference, load_for_training
 from ..errors import InputError, Interrupted
-from ..evaluation.evaluator import Evaluator
-from ..outputs.run_folder import claimed, earlier_run, point_to_last
+from ..evaluation.evaluator import Evaluator, box_ap
+from ..outputs.run_folder import earlier_run, point_to_last
 from ..speed import accelerate, choose_precision
 from .hooks import LRScheduler, ProgressBar, Validation
+from .last_phase import fit_last_phase, has_last_phase
 from .launch import data_parallel
 from .mapper import TrainingMapper
 from .signals import DeferredSignals
@@ -31,6 +33,8 @@ from .step import MixedPrecisionStep
 from .training_data import TrainingData
 
 logger = logging.getLogger(__name__)
+
+CLEAR_LEAD = 1.0  # box AP; a smaller lead of an earlier step over the last is noise
 
 
 class Trainer(TrainerBase):
@@ -167,12 +171,35 @@ class Trainer(TrainerBase):
                 load_for_inference(self.network, checkpoint, ("roi_heads.postprocessor.",))
 
     def train(self) -> None:
-        """Train to the end. On Ctrl-C or SIGTERM, save and raise `Interrupted`."""
-        with (
-            claimed(self.output),
-            DeferredSignals() as signals,
-            EventStorage(self.start_iter) as self.storage,
-        ):
+        """Train to the end, then fit the refiner. On Ctrl-C or SIGTERM, raise `Interrupted`."""
+        if self.start_iter < self.max_iter:
+            self._train_steps()
+        if has_last_phase(self.cfg, self.network):
+            self._last_phase()
+
+    def run_step(self) -> None:
+        self._step.run_step()
+
+    def save(self, name: str, *, resumable: bool = True, **entries: Any) -> None:
+        """Write OUTPUT_DIR/`name`.pth. A resumable one becomes the run's last checkpoint."""
+        if not comm.is_main_process():
+            return
+        path = self.output / f"{name}.pth"
+        state = {"trainer": self.state_dict()} if resumable else {}
+        self._write(path, self.network, iteration=self.iter, **state, **entries)
+        if resumable:
+            point_to_last(path)
+
+    def state_dict(self) -> dict[str, Any]:
+        step = {"iteration": self.iter} | self._step.state_dict()
+        return super().state_dict() | {"_trainer": step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._step.load_state_dict(state["_trainer"])
+
+    def _train_steps(self) -> None:
+        with DeferredSignals() as signals, EventStorage(self.start_iter) as self.storage:
             self.before_train()
             try:
                 for self.iter in range(self.start_iter, self.max_iter):  # noqa: B020
@@ -184,36 +211,37 @@ class Trainer(TrainerBase):
             finally:
                 self.iter += 1  # as Detectron2's hooks expect
                 self.after_train()
+                self.iter -= 1
 
-    def run_step(self) -> None:
-        self._step.run_step()
+    def _last_phase(self) -> None:
+        """Fit model_final.pth. It becomes model_best.pth, unless that was clearly better."""
+        heads, validation = self.network.roi_heads, self.validation
+        lead = validation.best - box_ap(validation.results) if validation.results else 0.0
+        if comm.is_main_process():
+            fit_last_phase(self.cfg, self.network, self.data)
+        for part in (heads.refiner, heads.postprocessor):
+            state = {name: value.cpu() for name, value in part.state_dict().items()}
+            part.load_state_dict(comm.all_gather(state)[0])
+        if validation.evaluators:
+            validation.results = validation.score("At the end")
+            if lead <= CLEAR_LEAD and box_ap(validation.results) >= validation.best:
+                self.save("model_best", resumable=False)
+            elif comm.is_main_process():
+                self._fit_best()
+        self.save("model_final", last_phase_done=True)
 
-    def save(self, name: str, *, resumable: bool = True) -> None:
-        """Write OUTPUT_DIR/`name`.pth. A resumable one becomes the run's last checkpoint."""
-        if not comm.is_main_process():
-            return
-        path = self.output / f"{name}.pth"
-        state = {"trainer": self.state_dict()} if resumable else {}
-        weights = self.network.state_dict()
-        write_checkpoint(
-            path,
-            weights,
-            self.cfg,
-            self.class_names,
-            photos=self.photos,
-            iteration=self.iter,
-            **state,
-        )
-        if resumable:
-            point_to_last(path)
+    def _fit_best(self) -> None:
+        path, model = self.output / "model_best.pth", copy.deepcopy(self.network)
+        if path.is_file():
+            best = read_checkpoint(str(path))
+            logger.info("Fitting model_best.pth too, which was better than the last weights.")
+            load_for_inference(model, best)
+            fit_last_phase(self.cfg, model, self.data)
+            self._write(path, model, iteration=best.extra["iteration"])
 
-    def state_dict(self) -> dict[str, Any]:
-        step = {"iteration": self.iter} | self._step.state_dict()
-        return super().state_dict() | {"_trainer": step}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._step.load_state_dict(state["_trainer"])
+    def _write(self, path: Path, model: nn.Module, **entries: Any) -> None:
+        weights = model.state_dict()
+        write_checkpoint(path, weights, self.cfg, self.class_names, photos=self.photos, **entries)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         if checkpoint.class_names not in (None, self.class_names):

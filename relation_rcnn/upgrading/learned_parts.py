@@ -1,0 +1,132 @@
+"""Fitting the refiner and then the learned NMS to a frozen detector, and keeping what gains."""
+
+import copy
+import logging
+from dataclasses import dataclass, field
+
+from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
+
+from ..data.named_splits import Photos, Split
+from ..evaluation.evaluator import Results, summary
+from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
+from .frozen_detector import FrozenDetector, View, random_views
+from .nms_fitting import fit_learned_nms
+from .refiner_fitting import fit_refiner
+from .validator import Validator, without_classes
+
+logger = logging.getLogger(__name__)
+
+MAX_STEPS, STEPS_AN_IMAGE = 1000, 4  # for each part
+REFINER_VIEWS, NMS_VIEWS = 0.8, 0.5  # for each step
+MAX_VIEWS_OF_AN_IMAGE = 6
+
+
+@dataclass
+class Parts:
+    """A model's refiner and post-processor, and how they were chosen.
+
+    Attributes:
+        results: the validation results "before" and "after", and those of each part tried:
+            "refiner", then "fitted" and "unfitted" for the learned NMS.
+        kept: the names of those tried that are in "after".
+    """
+
+    refiner: BoxRefiner | None
+    postprocessor: PostProcessor
+    results: dict[str, Results] = field(default_factory=dict)
+    kept: list[str] = field(default_factory=list)
+
+
+class PartFitter:
+    """Fits new parts to a model, which it leaves as it is.
+
+    Args:
+        model: a `GeneralizedRCNN` with relation ROI heads.
+        train: the splits to fit on.
+        validation: the split that decides which parts are kept. With none, all are.
+        trained: the photos that the model was trained on.
+        steps: of fitting, for each part. Default: by the number of images.
+
+    Attributes:
+        parts: the best so far, at first the model's own.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        model: GeneralizedRCNN,
+        class_names: list[str],
+        train: list[Split],
+        validation: Split | None,
+        trained: Photos = frozenset(),
+        steps: int | None = None,
+    ) -> None:
+        self.cfg = cfg.clone()
+        self.cfg.defrost()
+        self.cfg.TEST.AUG.ENABLED = False
+        self.detector = FrozenDetector(self.cfg, model, class_names)
+        self.validate = Validator(self.detector, validation, trained) if validation else None
+        self.records = [r for split in train for r in split.with_classes(class_names).records]
+        self.steps = steps or default_steps(len(self.records))
+        self._unlabelled = list(set.intersection(*(set(s.lacks(class_names)) for s in train)))
+        self.parts = Parts(model.roi_heads.refiner, model.roi_heads.postprocessor)
+        if self.validate:
+            before = self.validate(self.parts.refiner, self.parts.postprocessor)
+            self.parts.results = {"before": before, "after": before}
+
+    def fit_refiner(self) -> None:
+        """Fit a copy of the model's refiner, and keep it if it gains."""
+        refiner = copy.deepcopy(self.parts.refiner)
+        assert refiner is not None
+        fit_refiner(refiner, self.detector, self._views(REFINER_VIEWS), self.steps)
+        if refiner.fitted:
+            self._offer("refiner", refiner, self.parts.postprocessor)
+
+    def fit_learned_nms(self, start: LearnedNMS) -> None:
+        """Fit a copy of `start` behind the kept refiner. Keep it, or else `start`, if it gains."""
+        refiner = self.parts.refiner
+        self.detector.use_refiner(refiner)
+        cache = self.detector.cache(self._views(NMS_VIEWS), "Detecting")
+        fitted = fit_learned_nms(start, list(without_classes(cache, self._unlabelled)), self.steps)
+        if self.validate:
+            self.validate.calibrate(refiner, fitted)
+        if not self._offer("fitted", refiner, fitted) and start is not self.parts.postprocessor:
+            self._offer("unfitted", refiner, start)
+
+    def _views(self, share: float) -> list[View]:
+        count = min(max(round(share * self.steps), 1), MAX_VIEWS_OF_AN_IMAGE * len(self.records))
+        return random_views(self.records, count, self.cfg)
+
+    def _offer(self, name: str, refiner: BoxRefiner | None, postprocessor: PostProcessor) -> bool:
+        """Keep these if box AP rises, and no other task's AP falls below where it began."""
+        parts = self.parts
+        if self.validate:
+            found = parts.results[name] = self.validate(refiner, postprocessor)
+            before, best = parts.results["before"], parts.results["after"]
+            worse = any(found[task]["AP"] < before[task]["AP"] for task in before)
+            if worse or not found["bbox"]["AP"] > best["bbox"]["AP"]:
+                return False
+            parts.results["after"] = found
+        parts.refiner, parts.postprocessor = refiner, postprocessor
+        parts.kept.append(name)
+        return True
+
+
+def default_steps(num_images: int) -> int:
+    return min(MAX_STEPS, STEPS_AN_IMAGE * num_images)
+
+
+def log_choice(parts: Parts) -> None:
+    """Say which parts were kept, with the validation results of each."""
+    titles = {
+        "refiner": "the refiner",
+        "fitted": "the fitted learned NMS",
+        "unfitted": "the portable learned NMS",
+    }
+    for name, title in titles.items():
+        verdict = "Kept" if name in parts.kept else "No gain from"
+        if name in parts.results:
+            logger.info("%s %s: %s", verdict, title, summary(parts.results[name]))
+        elif name in parts.kept:
+            logger.info("Kept %s, with no validation images to check it on.", title)

@@ -1,0 +1,51 @@
+"""Fitting a learned NMS to a frozen detector's cached predictions."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..layers import OverlapNetwork
+from ..modeling import LearnedNMS
+from ..outputs.console import progress
+from .descent import Descent
+from .frozen_detector import CachedPredictions
+
+
+def fit_learned_nms(start: LearnedNMS, cache: list[CachedPredictions], steps: int) -> LearnedNMS:
+    """A fitted copy of `start`. The default network's appearance layer is left as it is."""
+    fitted = copy.deepcopy(start)
+    network, frozen = fitted.network, set()
+    if isinstance(network, OverlapNetwork):
+        frozen = set(network.appearance.parameters()) if network.appearance else set()
+        labels = [(image.target.gt_boxes.tensor, image.target.gt_classes) for image in cache]
+        network.rivals.begin_fitting(labels)
+    fit_parameters(fitted, [p for p in fitted.parameters() if p not in frozen], cache, steps)
+    return fitted
+
+
+def fit_parameters(
+    postprocessor: LearnedNMS,
+    parameters: list[nn.Parameter],
+    cache: list[CachedPredictions],
+    steps: int,
+    *,
+    learning_rate: float = 5e-3,
+    batch_size: int = 4,
+    **options: Any,
+) -> None:
+    """Train these of its `parameters`, in place. `options` are for `Descent`."""
+    postprocessor.train().requires_grad_(False)
+    limit, device = 5 * postprocessor.loss_weight, parameters[0].device
+    descent = Descent(
+        parameters, steps, learning_rate=learning_rate, max_grad_norm=limit, **options
+    )
+    for _ in progress(range(steps), desc="Fitting the learned NMS", unit="step", leave=False):
+        batch = [cache[index] for index in torch.randint(len(cache), [batch_size]).tolist()]
+        losses = postprocessor.losses(
+            [image.predictions.to(device) for image in batch],
+            [image.target.to(device) for image in batch],
+        )
+        descent.step(torch.stack(list(losses.values())).sum())
+    postprocessor.eval()

@@ -1,0 +1,64 @@
+"""Scoring a frozen detector with other refiners and post-processors, on held-out images."""
+
+import copy
+from collections.abc import Iterator
+
+from ..data.named_splits import Photos, Split
+from ..evaluation.evaluator import Evaluator, Results, score, score_detector
+from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
+from .frozen_detector import THRESHOLD, CachedPredictions, FrozenDetector, View, detections_in
+
+
+class Validator:
+    """Scores post-processors behind `detector` on a split, in this process alone.
+
+    Args:
+        trained: the photos that the model was trained on.
+    """
+
+    def __init__(self, detector: FrozenDetector, split: Split, trained: Photos = frozenset()):
+        self._detector, self._cfg = detector, detector.cfg
+        names = detector.detector.class_names
+        self.evaluator = Evaluator(self._cfg, split, names, trained=trained, distributed=False)
+        self._views = [View(record) for record in split.with_classes(names).records]
+        self._unlabelled = split.lacks(names)
+        self._caches: dict[BoxRefiner | None, list[CachedPredictions]] = {}
+
+    def __call__(
+        self,
+        refiner: BoxRefiner | None,
+        postprocessor: PostProcessor,
+        threshold: float | None = THRESHOLD,
+    ) -> Results:
+        """The evaluator's dictionary, for final scores above `threshold` (None: its own)."""
+        postprocessor = copy.deepcopy(postprocessor)
+        if threshold is not None:
+            postprocessor.score_threshold = threshold
+        boxes_only = not (self._cfg.MODEL.MASK_ON or self._cfg.MODEL.KEYPOINT_ON)
+        if boxes_only and len(cache := self.predictions(refiner)) == len(self._views):
+            return score(self.evaluator, detections_in(cache, postprocessor, self._cfg))
+        self._detector.use_refiner(refiner)
+        self._detector.use_postprocessor(postprocessor)
+        return score_detector(self.evaluator, self._detector.detector, self.evaluator.split)
+
+    def predictions(self, refiner: BoxRefiner | None) -> list[CachedPredictions]:
+        """The cached predictions behind this refiner. The detector runs once for each refiner."""
+        if refiner not in self._caches:
+            self._detector.use_refiner(refiner)
+            self._caches[refiner] = self._detector.cache(self._views, "Validating")
+        return self._caches[refiner]
+
+    def calibrate(self, refiner: BoxRefiner | None, postprocessor: LearnedNMS) -> None:
+        """Fit its confidences to these images. That leaves their order as it is."""
+        cache = list(without_classes(self.predictions(refiner), self._unlabelled))
+        postprocessor.calibrate([i.predictions for i in cache], [i.target for i in cache])
+
+
+def without_classes(
+    cache: list[CachedPredictions], classes: list[int]
+) -> Iterator[CachedPredictions]:
+    """With no score for these classes, of which the data cannot say whether they are right."""
+    for image in cache:
+        scores = image.predictions.scores.clone()
+        scores[:, classes] = 0
+        yield image._replace(predictions=image.predictions._replace(scores=scores))
