@@ -109,7 +109,7 @@ class LearnedNMS(PostProcessor):
     def rescore(self, predictions: Predictions) -> Detections:
         with full_precision(predictions.scores):
             candidates, each = self._score_candidates(predictions, self.candidate_threshold)
-            scores = each.mean(dim=1)
+            scores = self._combined(each, predictions)
             if self.calibration is not None:
                 chance = self._calibrated_logits(scores).sigmoid() * (scores > 0)
                 if isinstance(self.network, OverlapNetwork):
@@ -140,7 +140,7 @@ class LearnedNMS(PostProcessor):
             for image, target in zip(predictions, targets):
                 image = image.to(self.calibration.device)
                 found, each = self._score_candidates(image, self.candidate_threshold, len(target))
-                found = found._replace(scores=each.mean(dim=1))
+                found = found._replace(scores=self._combined(each, image))
                 pairs.append((found.scores, _correct(found, target.to(each.device))))
         scores, correct = map(torch.cat, zip(*pairs))
         counted = scores > LOWEST_CALIBRATED
@@ -175,6 +175,17 @@ class LearnedNMS(PostProcessor):
         s1 = self.network(candidates, predictions).sigmoid().flatten(0, 1)
         return flat, flat.scores[:, None] * s1
 
+    def _combined(self, each: Tensor, predictions: Predictions) -> Tensor:
+        """One score (M,) from those for each IoU threshold (M, T): the paper's mean.
+
+        A refined score holds the box's fit already. Counting it again in full would lower AP50,
+        so there the loosest threshold gets half of the weight.
+        """
+        if predictions.fit is None:
+            return each.mean(dim=1)
+        loosest = self.iou_thresholds.index(min(self.iou_thresholds))
+        return (each.mean(dim=1) * each[:, loosest]).sqrt()
+
     def _image_losses(
         self, predictions: Predictions, target: Instances, threshold: float
     ) -> Tensor:
@@ -183,7 +194,7 @@ class LearnedNMS(PostProcessor):
         wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))
         hit, miss = (each + EPSILON).log(), (1 - each + EPSILON).log()
         duplicates = -torch.where(wanted > 0, self.positive_weight * hit, miss).mean(dim=1).sum()
-        final = each.detach().mean(dim=1)
+        final = self._combined(each.detach(), predictions)
         calibration = torch.zeros_like(duplicates)
         if self.calibration is not None:
             correct = _correct(candidates._replace(scores=final), target)
