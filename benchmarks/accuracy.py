@@ -4,149 +4,152 @@ It trains what is missing, which takes about two hours on two CPU cores, and res
 """
 
 import json
-from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
-from relation_rcnn.evaluation.evaluator import Evaluator, Results, box_ap, score
+from relation_rcnn.checkpoints.building import Loaded
+from relation_rcnn.evaluation.evaluator import Evaluator, box_ap, score
 from relation_rcnn.evaluation.plots import SCORE, confusion_matrix
-from relation_rcnn.modeling import NMS, LearnedNMS, PostProcessor, SoftNMS
+from relation_rcnn.modeling import NMS, BoxRefiner, PostProcessor, SoftNMS
 from relation_rcnn.outputs.console import messages
-from relation_rcnn.upgrading.cache import CachedPredictions, detections_in
-from relation_rcnn.upgrading.fitting import fit, fit_to_detector
-from relation_rcnn.upgrading.upgrade_run import first_that_gains
+from relation_rcnn.seeding import seeded
+from relation_rcnn.upgrading.frozen_detector import (
+    THRESHOLD,
+    CachedPredictions,
+    FrozenDetector,
+    View,
+    detections_in,
+    random_views,
+)
+from relation_rcnn.upgrading.validator import Validator
 
-from .detectors import STEPS, THRESHOLD, Workshop, parse_arguments
-from .portable import material, train_portable
+from . import related_refiner
+from .detectors import Workshop, parse_arguments
 from .timing import header, row
 
-DATASETS, END_TO_END, SEEDS = ["aquarium", "voc5", "bccd"], ["aquarium", "voc5"], range(3)
-VARIANTS = {"relation": "Both parts from the first step", "late": "Both parts for the last steps"}
-PAPER = {
-    "dim": 128,
-    "num_relations": 16,
-    "key_dim": 64,
-    "geometry": "relative",
-    "rank": "rank",
-    "safe_start": False,
-}
+DATASETS = ["aquarium", "voc5", "bccd"]
+COLUMNS = {name: (name, "stock") for name in DATASETS} | {"voc5, R50-FPN": ("voc5", "r50")}
 BASELINE = "Best NMS"
-Runs = dict[str, list[dict[str, Any]]]  # each method's measurements, one for each seed
+Rows = dict[str, dict[str, float]]  # each method's measurements
 
 
-def measure(
-    evaluator: Evaluator, scenes: list[CachedPredictions], method: PostProcessor
-) -> dict[str, Any]:
-    """The evaluator's AP and AP50, recall, and F1 at score 0.5."""
-    results = score(evaluator, detections_in(scenes, method.eval()))["bbox"]
-    sure = {
-        k: [d for d in found if d["score"] >= SCORE] for k, found in evaluator.detections.items()
-    }
-    matrix = confusion_matrix(evaluator.split.records, sure, len(evaluator.split.classes))
-    f1 = 200 * np.trace(matrix) / (matrix[:-1].sum() + matrix[:, :-1].sum())
-    recall = 100 * (evaluator.curves["bbox"][0, 1:, :, 0, -1] > 0).mean()
-    return {"AP": results["AP"], "AP50": results["AP50"], "F1": f1, "recall": recall}
+class Trial:
+    """One detector on a dataset's tuning and test images."""
 
+    def __init__(self, workshop: Workshop, name: str, loaded: Loaded) -> None:
+        self.cfg, self.detector = loaded.cfg, FrozenDetector(*loaded)
+        self.tuning = Validator(self.detector, workshop.split(name, "val"))
+        self.test = Evaluator(self.cfg, workshop.split(name, "test"), loaded.class_names)
 
-def study(workshop: Workshop, name: str) -> Runs:
-    cfg = workshop.model(name).cfg
-    views = workshop.scenes(name, "train")
-    tuning, test = (
-        (workshop.evaluator(name, s), workshop.scenes(name, s)) for s in ("val", "test")
-    )
-    learned = partial(LearnedNMS, cfg, pretrained=False)
-    runs: Runs = defaultdict(list)
+    def caches(self, *refiners: BoxRefiner | None) -> list[list[CachedPredictions]]:
+        """The test images' predictions behind each refiner, from one run of the detector."""
+        caches: list[list[CachedPredictions]] = [[] for _ in refiners]
+        views = [View(record) for record in self.test.split.records]
+        for image, features in self.detector.outputs(views, "Testing", refine=False):
+            predictions = image.predictions
+            predictions = predictions.take(predictions.scores.amax(dim=1) > THRESHOLD)
+            for cache, refiner in zip(caches, refiners):
+                image = image._replace(predictions=predictions)
+                with self.detector.backend.context():
+                    if refiner is not None and refiner.fitted:
+                        image = image._replace(predictions=refiner(predictions, features))
+                cache.append(image)
+        return caches
 
-    def add(
-        title: str, method: PostProcessor, scenes: list[CachedPredictions] = test[1], **notes: Any
-    ) -> None:
-        runs[title].append(measure(test[0], scenes, method.to(cfg.MODEL.DEVICE)) | notes)
-        print(name, title, runs[title][-1], flush=True)
-
-    def judge(method: PostProcessor) -> Results:
-        return score(tuning[0], detections_in(tuning[1], method.eval()))
-
-    def tuned(title: str, build: Any, key: str, values: list[float]) -> None:
-        best = max(values, key=lambda value: box_ap(judge(build(cfg, **{key: value}))))
-        add(title, build(cfg, **{key: best}), setting=best)
-
-    add("Stock NMS, at 0.5", NMS(cfg))
-    tuned(BASELINE, NMS, "iou_threshold", [0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8])
-    tuned("Best Soft-NMS", SoftNMS, "sigma", [0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0, 1.3])
-    add("Safe start, untrained", learned())
-
-    others = [scene for other in STEPS if other != name for scene in material(workshop, other)]
-    for seed in SEEDS:
-        portable = learned().to(cfg.MODEL.DEVICE)
-        portable.load_state_dict(train_portable(others, seed), strict=False)
-        add("Portable, this dataset left out", portable)
-        fitted = fit_to_detector(portable, views, seed=seed)
-        candidates = {"fitted": fitted, "unfitted": portable}
-        add(
-            "`upgrade`",
-            first_that_gains(candidates, judge, {"before": judge(NMS(cfg))}) or NMS(cfg),
+    def best(self, build: Callable[..., PostProcessor], refiner: BoxRefiner | None = None) -> Any:
+        """NMS or Soft-NMS, with the setting that has the best AP on the tuning images."""
+        settings: list[dict[str, float]] = (
+            [{"iou_threshold": value} for value in (0.4, 0.5, 0.55, 0.6, 0.65, 0.7)]
+            if build is NMS
+            else [{"sigma": value} for value in (0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0)]
         )
-        if name in DATASETS:
-            torch.manual_seed(seed)
-            paper = learned(**PAPER, candidates_per_class=100, positive_weight=4.0, calibrate=False)
-            paper.to(cfg.MODEL.DEVICE)
-            fit(
-                paper,
-                [*paper.parameters()],
-                views,
-                steps=1000,
-                learning_rate=1e-3,
-                batch_size=1,
-                seed=seed,
-            )
-            add("The paper's network", paper)
+        options = [build(self.cfg, **setting) for setting in settings]
+        return max(options, key=lambda option: box_ap(self.tuning(refiner, option)))
 
-    for variant, title in VARIANTS.items() if name in END_TO_END else ():
-        scenes = workshop.scenes(name, "test", variant)
-        add(title, workshop.model(name, variant).model.roi_heads.postprocessor, scenes)
-        add(f"{title}, run with NMS", NMS(cfg, iou_threshold=runs[BASELINE][0]["setting"]), scenes)
-    return runs
+    def measure(self, cache: list[CachedPredictions], method: PostProcessor) -> dict[str, float]:
+        """The evaluator's AP and AP50, and F1 at score 0.5."""
+        results = score(self.test, detections_in(cache, method, self.cfg))["bbox"]
+        confident = {
+            image: [d for d in found if d["score"] >= SCORE]
+            for image, found in self.test.detections.items()
+        }
+        split = self.test.split
+        matrix = confusion_matrix(split.records, confident, len(split.classes))
+        f1 = 200 * np.trace(matrix) / (matrix[:-1].sum() + matrix[:, :-1].sum())
+        return {"AP": results["AP"], "AP50": results["AP50"], "F1": f1}
 
 
-def cell(runs: list[dict[str, Any]] | None, metric: str) -> str:
-    values = [run[metric] for run in runs or []]
-    if len(values) > 1:
-        return f"{np.mean(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-    return f"{values[0]:.1f}" if values else ""
+def upgraded(workshop: Workshop, name: str, variant: str) -> Rows:
+    """The rows that share the stock detector."""
+    loaded = workshop.model(name, f"{variant}+upgrade")
+    trial, heads = Trial(workshop, name, loaded), loaded.model.roi_heads
+    refiners = {"Refiner, best NMS": heads.refiner}
+    if variant == "stock":
+        views = random_views(workshop.split(name, "train").records, 400, trial.cfg)
+        data = related_refiner.examples(heads.refiner, trial.detector, views)
+        add = partial(related_refiner.with_relations, heads.refiner, data)
+        refiners["The same with relations among its boxes"] = add(related=True)
+        refiners["Their control: the same layers, relations off"] = add(related=False)
+    stock, *refined = trial.caches(None, *refiners.values())
+    rows = {
+        "Stock NMS, at 0.5": trial.measure(stock, NMS(trial.cfg)),
+        BASELINE: trial.measure(stock, trial.best(NMS)),
+        "Best Soft-NMS": trial.measure(stock, trial.best(SoftNMS)),
+        "`upgrade`": trial.measure(refined[0], heads.postprocessor),
+    }
+    if variant == "stock":
+        learned = workshop.model(name, "stock+nms").model.roi_heads.postprocessor
+        rows["`upgrade` with no refiner"] = trial.measure(stock, learned)
+    nms = trial.best(NMS, heads.refiner)
+    return rows | {title: trial.measure(cache, nms) for title, cache in zip(refiners, refined)}
 
 
-def gain(runs: Runs, title: str) -> list[float]:
-    return [run["AP"] - runs[BASELINE][0]["AP"] for run in runs.get(title, [])]
+def retrained(title: str, workshop: Workshop, name: str, variant: str) -> Rows:
+    """The row of another stock detector, with its best NMS."""
+    trial = Trial(workshop, name, workshop.model(name, variant))
+    return {title: trial.measure(*trial.caches(None), trial.best(NMS))}
 
 
-def print_tables(studies: dict[str, Runs]) -> None:
-    titles = list(studies[DATASETS[0]])
-    header("AP", *DATASETS, f"Mean gain over the {BASELINE[0].lower()}{BASELINE[1:]}")
-    for title in titles:
-        mean = np.mean([np.mean(g) for name in DATASETS if (g := gain(studies[name], title))])
-        row(title, *(cell(studies[name].get(title), "AP") for name in DATASETS), f"{mean:+.2f}")
-    for heading, metric in ("AP50", "AP50"), ("F1 at score 0.5", "F1"):
-        header(heading, *DATASETS)
-        for title in titles:
-            row(title, *(cell(studies[name].get(title), metric) for name in DATASETS))
-    header("Crowds", "AP", "AP50", "Recall at IoU 0.5")
-    for title, runs in studies["crowds"].items():
-        row(title, *(cell(runs, metric) for metric in ("AP", "AP50", "recall")))
+STUDIES = {
+    "stock": upgraded,
+    "r50": upgraded,
+    "longer": partial(retrained, "Stock, with the upgrade's time as more steps"),
+    "cascade": partial(retrained, "Stock Cascade R-CNN, trained for as many steps"),
+}
 
 
-def plot(studies: dict[str, Runs], path: Path) -> None:
-    titles = list(studies[DATASETS[0]])
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for axes, name in zip(np.ravel(figure.subplots(1, len(DATASETS), sharey=True)), DATASETS):
+def study(workshop: Workshop, name: str, variant: str) -> Rows:
+    path = workshop.output / name / f"{variant}.json"
+    if not path.exists():
+        with seeded(0):
+            path.write_text(json.dumps(STUDIES[variant](workshop, name, variant), indent=1))
+    return json.loads(path.read_text())
+
+
+def print_tables(columns: dict[str, Rows]) -> None:
+    for metric in ("AP", "AP50", "F1"):
+        header(metric, *DATASETS, "Mean gain over the best NMS", *list(columns)[len(DATASETS) :])
+        for title in columns[DATASETS[0]]:
+            cells = [f"{c[title][metric]:.1f}" if title in c else "" for c in columns.values()]
+            gains = [columns[n][title][metric] - columns[n][BASELINE][metric] for n in DATASETS]
+            cells.insert(len(DATASETS), f"{np.mean(gains):+.1f}")
+            row(title, *cells)
+
+
+def plot(columns: dict[str, Rows], path: Path) -> None:
+    titles = list(columns[DATASETS[0]])
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    for axes, name in zip(np.ravel(figure.subplots(1, len(columns), sharey=True)), columns):
+        rows = columns[name]
         for index, title in enumerate(titles):
-            if values := gain(studies[name], title):
-                axes.barh(index, np.mean(values), color="C0" if np.mean(values) > 0 else "C3")
-                axes.plot(values, [index] * len(values), "k.", markersize=4)
+            if title in rows:
+                color = "C1" if title == "`upgrade`" else "C0"
+                axes.barh(index, rows[title]["AP"] - rows[BASELINE]["AP"], color=color)
         axes.axvline(0, color="black", linewidth=0.8)
         axes.set(title=name, xlabel="AP over the best NMS", ylim=(len(titles) - 0.4, -0.6))
         axes.set_yticks(range(len(titles)), [title.replace("`", "") for title in titles])
@@ -155,16 +158,13 @@ def plot(studies: dict[str, Runs], path: Path) -> None:
 
 def main() -> None:
     workshop = parse_arguments(__doc__)
-    studies = {}
     with messages():
-        for name in STEPS:
-            path = workshop.output / f"{name}.json"
-            if not path.exists():
-                path.write_text(json.dumps(study(workshop, name), indent=1))
-            studies[name] = json.loads(path.read_text())
+        columns = {title: study(workshop, *subject) for title, subject in COLUMNS.items()}
+        for name in DATASETS:
+            columns[name] |= study(workshop, name, "longer") | study(workshop, name, "cascade")
     print(f"\nEvery method keeps final scores above {THRESHOLD}.")
-    print_tables(studies)
-    plot(studies, workshop.output / "accuracy.png")
+    print_tables(columns)
+    plot(columns, workshop.output / "accuracy.png")
 
 
 if __name__ == "__main__":

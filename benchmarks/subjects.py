@@ -22,6 +22,7 @@ from .timing import DEVICE
 STOCK: dict[str, Any] = {
     "MODEL.ROI_HEADS.NAME": "StandardROIHeads",
     "MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
+    "MODEL.REFINER.ENABLED": False,
     "MODEL.POSTPROCESSOR.NAME": "NMS",
 }
 

@@ -5,6 +5,8 @@ MODEL:
     NAME: RelationROIHeads
   ROI_BOX_HEAD:
     NAME: RelationBoxHead
+  RELATION:
+    CONTRAST: True
   REFINER:
     ENABLED: True
   POSTPROCESSOR:

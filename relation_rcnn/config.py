@@ -21,6 +21,7 @@ def add_relation_config(cfg: CfgNode) -> None:
     relation.GEOMETRY = "relative"  # or "unary", "none"
     relation.LOCAL_START = True  # W_G starts by favouring near boxes of like size, not at random
     relation.NORMALIZE = True  # standardize each module's input, queries and keys
+    relation.CONTRAST = False  # add how each proposal differs from the others
     relation.LOSS_SAMPLING = "random"  # or "ohem": the proposals with the highest loss
 
     cfg.MODEL.REFINER = CfgNode()

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..data.named_splits import respelled
 from ..errors import InputError
 from ..layers import DuplicateRemoval, RelationModule
-from ..layers.rivals import Rivals
+from ..layers.contrast import Contrast
+from ..layers.nms.rivals import Rivals
 from ..modeling import BoxRefiner, PostProcessor
 from .format import Checkpoint
 
@@ -93,7 +94,7 @@ def _safe_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
     """The key prefixes of the parts that work untrained."""
     if isinstance(module, PostProcessor) and not module.starts_safely:
         return
-    if isinstance(module, RelationModule | BoxRefiner | Rivals | PostProcessor):
+    if isinstance(module, RelationModule | Contrast | BoxRefiner | Rivals | PostProcessor):
         yield prefix
     for name, child in module.named_children():
         if not (isinstance(module, DuplicateRemoval) and name == "relation"):  # it starts at random

@@ -1,7 +1,7 @@
 """The method, in plain tensors: nothing here imports Detectron2."""
 
-from .duplicate_removal import DuplicateRemoval
-from .overlap_network import OverlapNetwork
+from .nms.duplicate_removal import DuplicateRemoval
+from .nms.overlap_network import OverlapNetwork
 from .relation import RelationModule
 
 __all__ = ["DuplicateRemoval", "OverlapNetwork", "RelationModule"]

@@ -25,6 +25,12 @@ class Correction(NamedTuple):
     iou_logits: Tensor  # (R,), of the corrected box's IoU with its object
     features: Tensor  # (R, 256)
 
+    @classmethod
+    def of(cls, edge_logits: Tensor, iou_logits: Tensor, features: Tensor) -> "Correction":
+        return cls(
+            edge_logits.softmax(dim=2) @ _bins(edge_logits), edge_logits, iou_logits, features
+        )
+
 
 class RefinerNetwork(nn.Module):
     """From crops around a box, predicts each edge's offset and the corrected box's IoU.
@@ -70,8 +76,7 @@ class RefinerNetwork(nn.Module):
         features = at_least_float32(self.fc(F.dropout(x, DROPOUT, self.training))).relu()
         with full_precision(features):
             logits = self.predictor(features)
-            edges = logits[:, :-1].reshape(-1, 4, BINS)
-            return Correction(edges.softmax(dim=2) @ _bins(edges), edges, logits[:, -1], features)
+            return Correction.of(logits[:, :-1].reshape(-1, 4, BINS), logits[:, -1], features)
 
 
 def shifted(boxes: Tensor, offsets: Tensor, corner: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers import RelationModule
+from ..layers.contrast import Contrast
 from ..layers.geometry import init_local
 from ..layers.tiled.factors import BoxPairs
 
@@ -34,12 +35,14 @@ class RelationBoxHead(FastRCNNConvFCHead):
         num_modules: Sequence[int] = (1, 1),
         local_start: bool = True,
         normalize: bool = True,
+        contrast: bool = False,
         **module_options: Any,
     ) -> None:
         """
         Args:
             num_modules: how many relation modules follow each fully connected layer.
             local_start: start W_G by favouring near boxes of like size, not at random.
+            contrast: add a `Contrast` module after the first layer.
             normalize, module_options: for `RelationModule`.
         """
         super().__init__(input_shape, conv_dims=conv_dims, fc_dims=fc_dims, conv_norm=conv_norm)
@@ -54,6 +57,8 @@ class RelationBoxHead(FastRCNNConvFCHead):
             )
             for dim, count in zip(fc_dims, num_modules)
         )
+        self.contrast = Contrast(fc_dims[0], input_shape.channels) if contrast else None
+        self.spatial_dims = (2, 3)  # of the pooled features
         for module in self.modules():
             if local_start and isinstance(module, RelationModule) and module.geometry is not None:
                 init_local(module.geometry)
@@ -65,6 +70,7 @@ class RelationBoxHead(FastRCNNConvFCHead):
             "num_modules": relation.NUM_MODULES,
             "local_start": relation.LOCAL_START,
             "normalize": relation.NORMALIZE,
+            "contrast": relation.CONTRAST,
             "num_relations": relation.NUM_RELATIONS,
             "key_dim": relation.KEY_DIM,
             "geometry_dim": relation.GEOMETRY_DIM,
@@ -78,14 +84,22 @@ class RelationBoxHead(FastRCNNConvFCHead):
             boxes: each image's boxes. Nothing attends across images.
             num_keys: how many of each image's first boxes may be attended to; None for all.
         """
+        counts = [b.shape[0] for b in boxes]
+        appearance = None if self.contrast is None else _split(x.mean(self.spatial_dims), counts)
         for conv in self.conv_norm_relus:
             x = conv(x)
         x = x.flatten(1)
         pairs = [BoxPairs(*image) for image in zip(boxes, num_keys)]
-        for fc, modules in zip(self.fcs, self.relations.children()):
-            x = fc(x)
+        for index, (fc, modules) in enumerate(zip(self.fcs, self.relations.children())):
+            images = _split(fc(x), counts)
+            if index == 0 and self.contrast is not None and appearance is not None:
+                images = list(map(self.contrast, images, appearance, num_keys))
             for module in modules.children():
-                images = x.split([b.shape[0] for b in boxes]) if len(boxes) > 1 else [x]
-                x = torch.cat([module(*image) for image in zip(images, pairs)])
-            x = x.relu()
+                images = list(map(module, images, pairs))
+            x = torch.cat(images).relu()
         return x
+
+
+def _split(x: Tensor, counts: list[int]) -> list[Tensor]:
+    """Each image's rows. One image is not split, since a trace would fix its count."""
+    return list(x.split(counts)) if len(counts) > 1 else [x]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..layers import DuplicateRemoval, OverlapNetwork
 from ..layers.candidates import best_of_each_class, best_of_image
 from ..layers.float32 import full_precision
+from ..layers.nms.targets import duplicate_targets
 from ..layers.predictions import Detections, Predictions
-from ..layers.targets import duplicate_targets
 from ..paths import PORTABLE_NMS
 from .crowds import STOCK_LIMIT, crowd_limit
 from .postprocessing import POSTPROCESSOR_REGISTRY, PostProcessor

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers.candidates import best_of_each_class
+from ..layers.nms.soft_nms import soft_nms
 from ..layers.predictions import Detections, Predictions
-from ..layers.soft_nms import soft_nms
 
 POSTPROCESSOR_REGISTRY = Registry("POSTPROCESSOR")
 POSTPROCESSOR_REGISTRY.__doc__ = "Holds `PostProcessor` classes, which are called with `cls(cfg)`."

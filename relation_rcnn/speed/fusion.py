@@ -119,7 +119,8 @@ def _fuse_box_head(roi_heads: Any, precision: torch.dtype) -> None:
     pooler = roi_heads.box_pooler
     if type(pooler) is FastPooler and not any(head.conv_norm_relus for head in heads):
         pooler.__class__ = ChannelsLastPooler
-        for weight in (head.fcs[0].weight for head in heads):
+        for head in heads:
+            weight, head.spatial_dims = head.fcs[0].weight, (1, 2)
             weight.data = weight.unflatten(1, (-1, *pooler.output_size)).movedim(1, -1).flatten(1)
 
     for head in heads:

@@ -5,10 +5,11 @@ from support import ROOT, random_boxes
 from torchvision.ops import box_iou
 
 from benchmarks import authors
-from relation_rcnn.layers import DuplicateRemoval, OverlapNetwork, overlap_cues
+from relation_rcnn.layers import DuplicateRemoval, OverlapNetwork
 from relation_rcnn.layers.candidates import best_of_each_class, best_of_image
+from relation_rcnn.layers.nms import overlap_cues
+from relation_rcnn.layers.nms.targets import duplicate_targets
 from relation_rcnn.layers.predictions import Predictions
-from relation_rcnn.layers.targets import duplicate_targets
 
 THRESHOLDS = torch.tensor([0.5, 0.6, 0.7, 0.8, 0.9])
 

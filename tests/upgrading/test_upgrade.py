@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 from detectron2.structures import Boxes, Instances
+from relation_rcnn.upgrading.cache import CachedPredictions
 from support import (
     CONFIGS,
     FPN,
@@ -25,7 +26,6 @@ from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.modeling import LearnedNMS
 from relation_rcnn.paths import BUNDLED_MODEL, PORTABLE_NMS
 from relation_rcnn.upgrading import fitting, upgrade_run
-from relation_rcnn.upgrading.cache import CachedPredictions
 
 
 def results(folder):

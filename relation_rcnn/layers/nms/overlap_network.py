@@ -6,11 +6,11 @@ Shapes: G groups of M candidates, best first; J neighbours of each; T IoU thresh
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..predictions import Detections, Predictions
+from ..tiled.attention import MASKED
 from .duplicate_removal import PRIOR_SCALE, RankEmbedding, init_classifier
 from .overlap_cues import NUM_LOCAL_CUES, NUM_PAIR_CUES, NUM_PORTABLE_CUES, describe, find_overlaps
-from .predictions import Detections, Predictions
 from .rivals import Rivals
-from .tiled.attention import MASKED
 
 # A small dataset's appearance is memorised unless this input is weak.
 APPEARANCE_NORM, APPEARANCE_DROPOUT = 2.0, 0.3

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .boxes import pairwise_iou
-from .predictions import Detections
+from ..boxes import pairwise_iou
+from ..predictions import Detections
 
 
 @torch.no_grad()

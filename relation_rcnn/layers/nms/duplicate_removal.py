@@ -6,11 +6,11 @@ Shapes: G groups of M candidates, best first; T IoU thresholds.
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
-from .geometry import sinusoid
+from ...errors import InputError
+from ..geometry import sinusoid
+from ..predictions import Detections, Predictions
+from ..relation import RelationModule
 from .overlap_cues import find_overlaps
-from .predictions import Detections, Predictions
-from .relation import RelationModule
 
 RANK_DIM = 1024
 PRIOR_SCALE = 10.0  # logits lost for each unit of Matrix NMS's exponent

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .boxes import area, intersection, iou
-from .predictions import Detections, Predictions
+from ..boxes import area, intersection, iou
+from ..predictions import Detections, Predictions
 
 NEIGHBOURS = 8
 NUM_PORTABLE_CUES, NUM_LOCAL_CUES, NUM_PAIR_CUES = 11, 9, 8

@@ -7,8 +7,8 @@ Shapes: M candidates of one image.
 import torch
 from torch import Tensor, nn
 
-from .boxes import pairwise_iou
-from .predictions import Detections, Predictions
+from ..boxes import pairwise_iou
+from ..predictions import Detections, Predictions
 
 RIVAL_IOU, SAME_IOU = 0.6, 0.7  # two boxes count as one object's by a ramp between these
 LOWEST_RIVAL = 0.05  # weaker candidates are not counted against others

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .boxes import iou
+from ..boxes import iou
 
 
 def soft_nms(

@@ -1,0 +1,17 @@
+"""Train the benchmarks' R50-FPN on voc5: python -m benchmarks.r50 --data DIR
+
+The model zoo is not needed. The ResNet-50 is that of facebook/detr-resnet-50, from huggingface.co.
+"""
+
+from relation_rcnn.outputs.console import messages
+
+from .detectors import parse_arguments
+
+
+def main() -> None:
+    with messages():
+        print(parse_arguments(__doc__).checkpoint("voc5", "r50"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Removing duplicates: the paper's network, the default one, their targets, and Soft-NMS."""
