@@ -39,9 +39,14 @@ class BoxRefiner(nn.Module):
         pixel_std, input_format: the model's, by which the pixels are turned back into RGB.
         threshold: a box is refined if its score, lowered by its overlap with better boxes, is
             above this.
+
+    Attributes:
+        fitted: 1 once it is fitted to the detector as that is now, else 0.
+        step_size: the share of each predicted offset that is applied.
     """
 
     fitted: Tensor
+    step_size: Tensor
     pixel_std: Tensor
 
     @configurable
@@ -58,6 +63,7 @@ class BoxRefiner(nn.Module):
         self.network = RefinerNetwork(channels).requires_grad_(False)
         self.strides, self.threshold, self.bgr = list(strides), threshold, input_format == "BGR"
         self.register_buffer("fitted", torch.zeros(()))
+        self.register_buffer("step_size", torch.ones(()))
         self.register_buffer("pixel_std", torch.tensor(list(pixel_std)), persistent=False)
 
     @classmethod
@@ -86,7 +92,7 @@ class BoxRefiner(nn.Module):
         with full_precision(predictions.scores):
             chosen = least_covered(predictions, self.threshold)
         correction = self.correct(image, predictions.corner, chosen.boxes)
-        boxes = shifted(chosen.boxes, correction.offsets, predictions.corner)
+        boxes = shifted(chosen.boxes, self.step_size * correction.offsets, predictions.corner)
         boxes = boxes[:, None].expand(-1, predictions.boxes.shape[1], -1)
         fit = torch.full_like(predictions.scores[:, 0], UNREFINED_IOU)
         fit = fit.index_put([chosen.rows], correction.iou_logits.sigmoid())

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from dataclasses import dataclass, field
 
 from detectron2.config import CfgNode
@@ -12,7 +13,7 @@ from ..evaluation.evaluator import Results, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
 from .frozen_detector import FrozenDetector, View, random_views
 from .nms_fitting import fit_learned_nms
-from .refiner_fitting import fit_refiner
+from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 MAX_STEPS, STEPS_AN_IMAGE = 1000, 4  # for each part
 REFINER_VIEWS, NMS_VIEWS = 0.8, 0.5  # for each step
 MAX_VIEWS_OF_AN_IMAGE = 6
+STEP_SIZE_VIEWS = 100  # validation images, at most
 
 
 @dataclass
@@ -80,8 +82,12 @@ class PartFitter:
         refiner = copy.deepcopy(self.parts.refiner)
         assert refiner is not None
         fit_refiner(refiner, self.detector, self._views(REFINER_VIEWS), self.steps)
-        if refiner.fitted:
-            self._offer("refiner", refiner, self.parts.postprocessor)
+        if not refiner.fitted:
+            return
+        if self.validate:
+            views = self.validate.views
+            fit_step_size(refiner, self.detector, views[:: math.ceil(len(views) / STEP_SIZE_VIEWS)])
+        self._offer("refiner", refiner, self.parts.postprocessor)
 
     def fit_learned_nms(self, start: LearnedNMS) -> None:
         """Fit a copy of `start` behind the kept refiner. Keep it, or else `start`, if it gains."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..layers.candidates import least_covered
 from ..layers.refiner_network import MIN_IOU, refiner_loss, shifted, target_offsets
 from ..modeling import BoxRefiner
 from ..speed import autocast
@@ -13,6 +14,7 @@ from .frozen_detector import CachedPredictions, FrozenDetector, View
 
 BOXES_A_VIEW, BATCH = 40, 64
 JITTER, JITTERED_SHARE = 0.06, 0.7  # the detector's boxes are too good on its training images
+STEP_SIZES = (1.0, 0.85, 0.7, 0.55, 0.4)
 MAX_CROP_BYTES = 2**29  # cached at a time
 
 
@@ -37,7 +39,29 @@ def fit_refiner(
             descent.step(refiner_loss(correction, wanted))
         done = due
     refiner.fitted.fill_(done > 0)
+    refiner.step_size.fill_(1)
     refiner.eval().requires_grad_(False)
+
+
+def fit_step_size(refiner: BoxRefiner, detector: FrozenDetector, views: Sequence[View]) -> None:
+    """Choose how much of its offsets a fitted refiner applies, by their IoU on held-out views.
+
+    Where the detector is as precise as the labels, a point between its box and the refiner's is
+    better than either.
+    """
+    totals = torch.zeros(len(STEP_SIZES))
+    for (_, predictions, target), features in detector.outputs(views, "Validating", refine=False):
+        objects = target.gt_boxes.tensor
+        if not len(objects) or not len(predictions.scores):
+            continue
+        chosen = least_covered(predictions, refiner.threshold)
+        with detector.backend.context():
+            offsets = refiner.correct(features, predictions.corner, chosen.boxes).offsets
+        weights = chosen.scores * (target_offsets(chosen.boxes, objects)[1] > MIN_IOU)
+        for index, size in enumerate(STEP_SIZES):
+            moved = shifted(chosen.boxes, size * offsets, predictions.corner)
+            totals[index] += float(weights @ target_offsets(moved, objects)[1])
+    refiner.step_size.fill_(STEP_SIZES[int(totals.argmax())])
 
 
 def _example_batches(

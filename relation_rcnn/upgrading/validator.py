@@ -20,7 +20,7 @@ class Validator:
         self._detector, self._cfg = detector, detector.cfg
         names = detector.detector.class_names
         self.evaluator = Evaluator(self._cfg, split, names, trained=trained, distributed=False)
-        self._views = [View(record) for record in split.with_classes(names).records]
+        self.views = [View(record) for record in split.with_classes(names).records]
         self._unlabelled = split.lacks(names)
         self._caches: dict[BoxRefiner | None, list[CachedPredictions]] = {}
 
@@ -35,7 +35,7 @@ class Validator:
         if threshold is not None:
             postprocessor.score_threshold = threshold
         boxes_only = not (self._cfg.MODEL.MASK_ON or self._cfg.MODEL.KEYPOINT_ON)
-        if boxes_only and len(cache := self.predictions(refiner)) == len(self._views):
+        if boxes_only and len(cache := self.predictions(refiner)) == len(self.views):
             return score(self.evaluator, detections_in(cache, postprocessor, self._cfg))
         self._detector.use_refiner(refiner)
         self._detector.use_postprocessor(postprocessor)
@@ -45,7 +45,7 @@ class Validator:
         """The cached predictions behind this refiner. The detector runs once for each refiner."""
         if refiner not in self._caches:
             self._detector.use_refiner(refiner)
-            self._caches[refiner] = self._detector.cache(self._views, "Validating")
+            self._caches[refiner] = self._detector.cache(self.views, "Validating")
         return self._caches[refiner]
 
     def calibrate(self, refiner: BoxRefiner | None, postprocessor: LearnedNMS) -> None:
