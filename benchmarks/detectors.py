@@ -25,8 +25,12 @@ from .subjects import STOCK
 
 R50 = str(Path(__file__).with_name("r50_fpn.yaml"))
 STEPS = {"aquarium": 3000, "voc5": 4000, "bccd": 800, "crowds": 300}
-# The stock detectors keep this recipe, whatever the product's default becomes.
-STOCK_RECIPE = STOCK | {"MODEL.WEIGHTS": ""}
+# The stock detectors train from ImageNet weights, with Detectron2's usual box loss.
+STOCK_RECIPE = STOCK | {
+    "MODEL.WEIGHTS": "",
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "smooth_l1",
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT": 1.0,
+}
 # About as long as `upgrade` takes, at a quarter of the first run's learning rate.
 MORE_STEPS = {"SOLVER.MAX_ITER": 600, "SOLVER.BASE_LR": 1e-4, "SOLVER.WARMUP_ITERS": 30}
 # Crowds train on windows with the usual number of proposals, and are tested whole.
@@ -65,8 +69,8 @@ class Workshop:
         """A detector trained on a dataset.
 
         Args:
-            variant: "stock", "cascade", "longer", "r50" or "default", which is the product's
-                recipe. With "+upgrade" after it, or "+nms" for no refiner, that one upgraded.
+            variant: "stock", "cascade", "longer" or "r50".
+                With "+upgrade" after it, or "+nms" for no refiner, that one upgraded.
         """
         folder = self.output / name / variant
         if not (folder / "results.json").exists():
@@ -94,8 +98,6 @@ class Workshop:
         length = {"SOLVER.MAX_ITER": STEPS[name]}
         if variant == "r50":
             return {"MODEL.WEIGHTS": self._detr_backbone()}
-        if variant == "default":
-            return length | {"MODEL.WEIGHTS": ""}
         if variant == "longer":
             return STOCK_RECIPE | MORE_STEPS | {"MODEL.WEIGHTS": self.checkpoint(name)}
         heads = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"} if variant == "cascade" else {}

@@ -172,7 +172,12 @@ class LearnedNMS(PostProcessor):
             # Zero, but from every parameter, as DDP requires.
             nothing = sum(parameter.sum() for parameter in self.network.parameters()) * 0
             return flat, flat.scores[:, None].expand(-1, len(self.iou_thresholds)) + nothing
-        s1 = self.network(candidates, predictions).sigmoid().flatten(0, 1)
+        if isinstance(self.network, OverlapNetwork):
+            rivals = self.network.rivals(candidates, predictions)
+            logits = self.network(candidates, predictions, rivals)
+        else:
+            logits = self.network(candidates, predictions)
+        s1 = logits.sigmoid().flatten(0, 1)
         return flat, flat.scores[:, None] * s1
 
     def _combined(self, each: Tensor, predictions: Predictions) -> Tensor:

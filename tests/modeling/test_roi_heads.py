@@ -147,7 +147,7 @@ def test_losses_and_gradients_are_finite_and_reach_every_parameter(edge, setting
     sum(losses.values()).backward()
     assert "loss_duplicates" in losses and all(loss.isfinite() for loss in losses.values())
     for name, parameter in heads.named_parameters():
-        assert parameter.grad is not None and parameter.grad.isfinite().all(), name
+        assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
     assert found.scores.dtype == torch.float32 and found.pred_boxes.tensor.isfinite().all()
 
 

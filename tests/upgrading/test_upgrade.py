@@ -4,7 +4,6 @@ import json
 import pytest
 import torch
 from detectron2.structures import Boxes, Instances
-from relation_rcnn.upgrading.cache import CachedPredictions
 from support import (
     CONFIGS,
     FPN,
@@ -12,7 +11,7 @@ from support import (
     STOCK,
     config,
     photo,
-    random_boxes,
+    results_in,
     run,
     save_as_zoo,
     seeded_model,
@@ -21,15 +20,21 @@ from support import (
 from torchvision.ops import box_iou
 
 from relation_rcnn import Detector
-from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
+from relation_rcnn.checkpoints.format import read_checkpoint
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.modeling import LearnedNMS
-from relation_rcnn.paths import BUNDLED_MODEL, PORTABLE_NMS
-from relation_rcnn.upgrading import fitting, upgrade_run
+from relation_rcnn.paths import PORTABLE_NMS
+from relation_rcnn.seeding import seeded
+from relation_rcnn.upgrading import learned_parts, refiner_fitting
+from relation_rcnn.upgrading.frozen_detector import CachedPredictions
+from relation_rcnn.upgrading.nms_fitting import fit_learned_nms
+
+PARTS = ("roi_heads.refiner.", "roi_heads.postprocessor.")
 
 
-def results(folder):
-    return json.loads((folder / "upgrade.json").read_text())
+def box_aps(folder):
+    results = json.loads((folder / "upgrade.json").read_text())
+    return {name: result["bbox"]["AP"] for name, result in results.items()}
 
 
 def simulated(seed):
@@ -46,8 +51,9 @@ def simulated(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_fitted_network_does_not_collapse_to_ranking_alone(seed):
-    start = LearnedNMS(feature_dim=8, pretrained=seed == 0)
-    fitted = fitting.fit_to_detector(start, [simulated(i) for i in range(40)], steps=80, seed=seed)
+    start, cache = LearnedNMS(feature_dim=8, pretrained=seed == 0), [*map(simulated, range(40))]
+    with seeded(seed):
+        fitted = fit_learned_nms(start, cache, 80)
     for _, predictions, target in map(simulated, range(100, 108)):
         found = fitted(predictions)
         assert int((found.scores > 0.5).sum()) == len(target)
@@ -61,56 +67,64 @@ def test_the_portable_weights_are_small_and_loaded_at_construction():
         torch.testing.assert_close(state, torch.load(PORTABLE_NMS, weights_only=True))
 
 
-def test_calibration_keeps_the_order():
-    boxes = random_boxes(80)
-    scene = Predictions(boxes[:, None], torch.rand(80, 2), torch.zeros(80, 8), boxes, boxes[0, 2:])
-    raw, calibrated = (
-        LearnedNMS(feature_dim=8, calibrate=c).eval().rescore(scene) for c in (False, True)
-    )
-    assert not torch.allclose(raw.scores, calibrated.scores)
-    assert (calibrated.scores[raw.scores.argsort()].diff() >= 0).all()
+def test_calibration_follows_the_held_out_images_and_keeps_the_order():
+    cache = [*map(simulated, range(40))]
+    learned, first = LearnedNMS(feature_dim=8).eval(), cache[5].predictions
+    before = learned.rescore(first).scores
+    half = [image.target[::2] for image in cache]  # every other confident box is now wrong
+    learned.calibrate([image.predictions for image in cache], half)
+    after = learned.rescore(first).scores
+    assert after[before > 0.5].mean() < before[before > 0.5].mean() - 0.1
+    assert (after[before.argsort()].diff() >= 0).all()
 
 
-def test_upgrade_gains_where_nms_is_poor_and_eval_agrees(real_data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_VIEWS", 20)
-    bundled, cfg = read_checkpoint(BUNDLED_MODEL), Detector().cfg
-    cfg.merge_from_list(
-        ["MODEL.POSTPROCESSOR.NAME", "NMS", "MODEL.ROI_HEADS.NMS_THRESH_TEST", 0.95]
-    )
-    cfg.INPUT.MIN_SIZE_TEST = 192
-    weights = {k: v for k, v in bundled.weights.items() if "postprocessor" not in k}
-    write_checkpoint(tmp_path / "given.pth", weights, cfg, bundled.class_names)
-    data, out = ("--data", real_data / "coco"), tmp_path / "out"
-    assert (
-        run("upgrade", *data, "--weights", tmp_path / "given.pth", "--output", out, "--steps", 20)
-        == 0
-    )
-    assert "Soft-NMS" in capsys.readouterr().out
-    before, after = (results(out)[key]["bbox"]["AP"] for key in ("before", "after"))
-    assert after > before + 2
-    assert run("eval", *data, "--weights", out / "model_final.pth", "--output", tmp_path) == 0
-    assert json.loads((tmp_path / "results.json").read_text())["bbox"]["AP"] == pytest.approx(
-        after, abs=0.05
-    )
-    upgraded = read_checkpoint(str(out / "model_final.pth")).weights
-    assert all(torch.equal(upgraded[key], value.float()) for key, value in weights.items())
-    assert run("upgrade", *data, "--weights", tmp_path / "given.pth", "--output", out) == 1
+@pytest.fixture(scope="module")
+def loose(trained, tmp_path_factory):
+    """A detector with NMS and no refiner, whose boxes are all a tenth too wide and too tall."""
+    data = torch.load(trained / "model_final.pth", weights_only=True)
+    data["model"] = {k: v for k, v in data["model"].items() if not k.startswith(PARTS)}
+    data["model"]["roi_heads.box_predictor.bbox_pred.bias"][2:] += 0.5
+    path = tmp_path_factory.mktemp("loose") / "given.pth"
+    torch.save(data, path)
+    return path
+
+
+def test_upgrade_mends_loose_boxes_and_eval_agrees(loose, shapes, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(refiner_fitting, "MAX_CROP_BYTES", 2**23)  # so that it takes several rounds
+    flags = "--data", shapes, "--weights", loose, "--output", tmp_path / "out"
+    assert run("upgrade", *flags, "--steps", 40) == 0
+    assert "Kept the refiner" in capsys.readouterr().out
+    found = box_aps(tmp_path / "out")
+    assert found["after"] >= found["refiner"] > found["soft_nms"] + 8
+    upgraded = tmp_path / "out/model_final.pth"
+    assert run("eval", "--data", shapes, "--weights", upgraded, "--output", tmp_path / "eval") == 0
+    scores = (results_in(tmp_path / folder)["bbox"]["AP"] for folder in ("eval", "out"))
+    assert next(scores) == pytest.approx(next(scores), abs=0.05)
+    weights, given = (read_checkpoint(str(path)).weights for path in (upgraded, loose))
+    assert all(torch.equal(weights[key], value) for key, value in given.items())
+    assert run("upgrade", *flags) == 1
 
 
 def test_a_fit_that_does_harm_is_not_kept(trained, shapes, tmp_path, capsys, monkeypatch):
-    def ruined(start, *args, **options):
+    def ruined_refiner(refiner, *args):
+        refiner.fitted.fill_(1)
+        refiner.network.predictor.bias.data[[0, 13]] = 50.0  # moves two edges as far as they go
+
+    def ruined_nms(start, *args):
         fitted = copy.deepcopy(start)
         fitted.network.classifier.weight.data.neg_()  # duplicates now outrank the best box
         fitted.network.decay_scale.data.neg_()
         fitted.network.classifier.bias.data.fill_(-8.0)
         return fitted
 
-    monkeypatch.setattr(upgrade_run, "fit_to_detector", ruined)
+    monkeypatch.setattr(learned_parts, "fit_refiner", ruined_refiner)
+    monkeypatch.setattr(learned_parts, "fit_learned_nms", ruined_nms)
     weights = trained / "model_final.pth"
     assert run("upgrade", "--data", shapes, "--weights", weights, "--output", tmp_path) == 0
-    found = {name: result["bbox"]["AP"] for name, result in results(tmp_path).items()}
-    assert found["fitted"] < found["before"] - 5 and found["after"] == found["before"] > 30
-    assert "No gain" in capsys.readouterr().out
+    found = box_aps(tmp_path)
+    assert max(found["refiner"], found["fitted"]) < found["before"] - 5
+    assert found["after"] == found["before"] > 30
+    assert capsys.readouterr().out.count("No gain") == 2
     kept = read_checkpoint(str(tmp_path / "model_final.pth")).weights
     torch.testing.assert_close(kept, read_checkpoint(str(weights)).weights, rtol=0, atol=0)
 
@@ -118,17 +132,16 @@ def test_a_fit_that_does_harm_is_not_kept(trained, shapes, tmp_path, capsys, mon
 @pytest.mark.parametrize(
     "family, task", [("mask", "segm"), ("keypoint", "keypoints"), ("cascade", "segm")]
 )
-def test_the_family_upgrades_and_is_no_worse_at_any_task(tmp_path, family, task):
+def test_stock_weights_of_the_family_upgrade(tmp_path, family, task):
     data = write_shapes(tmp_path / "data", (2, 2), classes=("person",), outlines=True)
     heads = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"} if family == "cascade" else {}
-    settings, file = (
-        STOCK | heads | {"MODEL.ROI_HEADS.NUM_CLASSES": 1},
-        CONFIGS / f"relation_{family}_fpn.yaml",
-    )
+    settings = STOCK | heads | {"MODEL.ROI_HEADS.NUM_CLASSES": 1, "TEST.DETECTIONS_PER_IMAGE": 10}
+    file = CONFIGS / f"relation_{family}_fpn.yaml"
     weights = save_as_zoo(seeded_model(config(settings, file)), tmp_path / "stock.pkl")
     flags = "--data", data, "--weights", weights, "--config-file", file, "--output", tmp_path
     assert run("upgrade", *flags, "--steps", 2, NARROW | settings) == 0
-    assert results(tmp_path)["after"][task]["AP"] >= results(tmp_path)["before"][task]["AP"]
+    results = json.loads((tmp_path / "upgrade.json").read_text())
+    assert results["after"][task]["AP"] >= results["before"][task]["AP"] and "fitted" in results
     assert len(Detector(tmp_path / "model_final.pth")(photo())["instances"])
 
 
@@ -136,8 +149,8 @@ def test_the_learned_nms_trains_alone_on_a_frozen_detector(shapes, tmp_path):
     settings = {"MODEL.ROI_HEADS.NUM_CLASSES": 2}
     stock = seeded_model(config(STOCK | settings))
     flags = "--config-file", FPN, "--weights", save_as_zoo(stock, tmp_path / "stock.pkl")
-    frozen = NARROW | {"SOLVER.FREEZE_DETECTOR": True, "SOLVER.MAX_ITER": 3}
-    assert run("train", "--data", shapes, *flags, "--output", tmp_path, frozen) == 0
+    frozen = {"SOLVER.FREEZE_DETECTOR": True, "SOLVER.MAX_ITER": 3, "MODEL.REFINER.ENABLED": False}
+    assert run("train", "--data", shapes, *flags, "--output", tmp_path, NARROW | frozen) == 0
     weights = read_checkpoint(str(tmp_path / "model_final.pth")).weights
     assert all(torch.equal(weights[key], value) for key, value in stock.state_dict().items())
     assert weights["roi_heads.postprocessor.network.local_cues.weight"].any()

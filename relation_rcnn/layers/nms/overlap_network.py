@@ -43,12 +43,18 @@ class OverlapNetwork(nn.Module):
             nn.init.zeros_(parameter)
         self.decay_scale = init_classifier(self.classifier, safe_start)
 
-    def forward(self, candidates: Detections, predictions: Predictions) -> Tensor:
-        """The logits (G, M, T). Of the box head's outputs, only the feature gets a gradient."""
+    def forward(
+        self, candidates: Detections, predictions: Predictions, rivals: Tensor | float = 0.0
+    ) -> Tensor:
+        """The logits (G, M, T). Of the box head's outputs, only the feature gets a gradient.
+
+        Args:
+            rivals: the output of `self.rivals`, whose shapes depend on the scores, so that it
+                cannot be compiled with the rest.
+        """
         overlaps = find_overlaps(candidates)
         cues = describe(candidates, overlaps, predictions)
-        x = self.portable_cues(cues.portable) + self.local_cues(cues.local)
-        x = x + self.rivals(candidates, predictions)
+        x = self.portable_cues(cues.portable) + self.local_cues(cues.local) + rivals
         if self.rank is not None:
             x = x + self.rank.embed(candidates)
         if self.appearance is not None:
