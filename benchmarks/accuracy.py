@@ -29,7 +29,7 @@ from relation_rcnn.upgrading.frozen_detector import (
 from relation_rcnn.upgrading.validator import Validator
 
 from . import related_refiner
-from .detectors import Workshop, parse_arguments
+from .detectors import Detectors, parse_arguments
 from .timing import header, row
 
 DATASETS = ["aquarium", "voc5", "bccd"]
@@ -41,10 +41,10 @@ Rows = dict[str, dict[str, float]]  # each method's measurements
 class Trial:
     """One detector on a dataset's tuning and test images."""
 
-    def __init__(self, workshop: Workshop, name: str, loaded: Loaded) -> None:
+    def __init__(self, detectors: Detectors, name: str, loaded: Loaded) -> None:
         self.cfg, self.detector = loaded.cfg, FrozenDetector(*loaded)
-        self.tuning = Validator(self.detector, workshop.split(name, "val"))
-        self.test = Evaluator(self.cfg, workshop.split(name, "test"), loaded.class_names)
+        self.tuning = Validator(self.detector, detectors.split(name, "val"))
+        self.test = Evaluator(self.cfg, detectors.split(name, "test"), loaded.class_names)
 
     def caches(self, *refiners: BoxRefiner | None) -> list[list[CachedPredictions]]:
         """The test images' predictions behind each refiner, from one run of the detector."""
@@ -56,7 +56,7 @@ class Trial:
             for cache, refiner in zip(caches, refiners):
                 image = image._replace(predictions=predictions)
                 with self.detector.backend.context():
-                    if refiner is not None and refiner.fitted:
+                    if refiner is not None:
                         image = image._replace(predictions=refiner(predictions, features))
                 cache.append(image)
         return caches
@@ -84,13 +84,15 @@ class Trial:
         return {"AP": results["AP"], "AP50": results["AP50"], "F1": f1}
 
 
-def upgraded(workshop: Workshop, name: str, variant: str) -> Rows:
+def upgraded(detectors: Detectors, name: str, variant: str) -> Rows:
     """The rows that share the stock detector."""
-    loaded = workshop.model(name, f"{variant}+upgrade")
-    trial, heads = Trial(workshop, name, loaded), loaded.model.roi_heads
+    loaded = detectors.model(name, f"{variant}+upgrade")
+    trial, heads = Trial(detectors, name, loaded), loaded.model.roi_heads
+    if not heads.refiner.fitted:
+        raise SystemExit(f"`upgrade` kept no refiner on {name}, so its rows cannot be measured.")
     refiners = {"Refiner, best NMS": heads.refiner}
     if variant == "stock":
-        views = random_views(workshop.split(name, "train").records, 400, trial.cfg)
+        views = random_views(detectors.split(name, "train").records, 400, trial.cfg)
         data = related_refiner.examples(heads.refiner, trial.detector, views)
         add = partial(related_refiner.with_relations, heads.refiner, data)
         refiners["The same with relations among its boxes"] = add(related=True)
@@ -103,19 +105,19 @@ def upgraded(workshop: Workshop, name: str, variant: str) -> Rows:
         "`upgrade`": trial.measure(refined[0], heads.postprocessor),
     }
     if variant == "stock":
-        learned = workshop.model(name, "stock+nms").model.roi_heads.postprocessor
+        learned = detectors.model(name, "stock+nms").model.roi_heads.postprocessor
         rows["`upgrade` with no refiner"] = trial.measure(stock, learned)
     nms = trial.best(NMS, heads.refiner)
     return rows | {title: trial.measure(cache, nms) for title, cache in zip(refiners, refined)}
 
 
-def retrained(title: str, workshop: Workshop, name: str, variant: str) -> Rows:
+def retrained(title: str, detectors: Detectors, name: str, variant: str) -> Rows:
     """The row of another stock detector, with its best NMS."""
-    trial = Trial(workshop, name, workshop.model(name, variant))
-    return {title: trial.measure(*trial.caches(None), trial.best(NMS))}
+    trial = Trial(detectors, name, detectors.model(name, variant))
+    return {title: trial.measure(trial.caches(None)[0], trial.best(NMS))}
 
 
-STUDIES = {
+STUDIES: dict[str, Callable[[Detectors, str, str], Rows]] = {
     "stock": upgraded,
     "r50": upgraded,
     "longer": partial(retrained, "Stock, with the upgrade's time as more steps"),
@@ -123,11 +125,11 @@ STUDIES = {
 }
 
 
-def study(workshop: Workshop, name: str, variant: str) -> Rows:
-    path = workshop.output / name / f"{variant}.json"
+def study(detectors: Detectors, name: str, variant: str) -> Rows:
+    path = detectors.output / name / f"{variant}.json"
     if not path.exists():
         with seeded(0):
-            path.write_text(json.dumps(STUDIES[variant](workshop, name, variant), indent=1))
+            path.write_text(json.dumps(STUDIES[variant](detectors, name, variant), indent=1))
     return json.loads(path.read_text())
 
 
@@ -157,14 +159,14 @@ def plot(columns: dict[str, Rows], path: Path) -> None:
 
 
 def main() -> None:
-    workshop = parse_arguments(__doc__)
+    detectors = parse_arguments(__doc__)
     with messages():
-        columns = {title: study(workshop, *subject) for title, subject in COLUMNS.items()}
+        columns = {title: study(detectors, *subject) for title, subject in COLUMNS.items()}
         for name in DATASETS:
-            columns[name] |= study(workshop, name, "longer") | study(workshop, name, "cascade")
+            columns[name] |= study(detectors, name, "longer") | study(detectors, name, "cascade")
     print(f"\nEvery method keeps final scores above {THRESHOLD}.")
     print_tables(columns)
-    plot(columns, workshop.output / "accuracy.png")
+    plot(columns, detectors.output / "accuracy.png")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ VOC = {"SOLVER.MAX_ITER": 2500, "SOLVER.BASE_LR": 3e-4, "TEST.EVAL_PERIOD": 0}
 
 
 def main() -> None:
-    workshop, start = parse_arguments(__doc__), ""
-    for data, recipe in (workshop.source / "coco_photos", WIDE), (workshop.data("voc5"), VOC):
-        output = workshop.output / "bundle" / data.name
+    detectors, start = parse_arguments(__doc__), ""
+    for data, recipe in (detectors.source / "coco_photos", WIDE), (detectors.data("voc5"), VOC):
+        output = detectors.output / "bundle" / data.name
         run = {"DATASETS.ROOT": data, "OUTPUT_DIR": output, "MODEL.WEIGHTS": start}
         with messages():
             train(TINY, None, as_opts(run | recipe), resume=True)

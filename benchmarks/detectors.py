@@ -39,16 +39,16 @@ CROWD_SIZE = {"INPUT.MIN_SIZE_TRAIN": (560, 720), "INPUT.MIN_SIZE_TEST": crowds.
 CROWD_TESTING = {"TEST.DETECTIONS_PER_IMAGE": 600}
 
 
-def parse_arguments(description: str | None) -> "Workshop":
+def parse_arguments(description: str | None) -> "Detectors":
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="holds aquarium, voc5 and bccd")
     parser.add_argument("--output", type=Path, default=Path("output/accuracy"))
     args = parser.parse_args()
     tune_process()
-    return Workshop(args.data, args.output)
+    return Detectors(args.data, args.output)
 
 
-class Workshop:
+class Detectors:
     """Makes each dataset and detector in `output` when it is first asked for."""
 
     def __init__(self, data: Path, output: Path) -> None:
@@ -74,7 +74,7 @@ class Workshop:
         """
         folder = self.output / name / variant
         if not (folder / "results.json").exists():
-            run = {"DATASETS.ROOT": self.data(name), "OUTPUT_DIR": folder}
+            run: dict[str, Any] = {"DATASETS.ROOT": self.data(name), "OUTPUT_DIR": folder}
             base, _, part = variant.partition("+")
             if part:
                 run |= {"MODEL.REFINER.ENABLED": part == "upgrade"}

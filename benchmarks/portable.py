@@ -14,7 +14,7 @@ from relation_rcnn.upgrading.frozen_detector import (
 )
 from relation_rcnn.upgrading.nms_fitting import fit_parameters
 
-from .detectors import STEPS, Workshop, parse_arguments
+from .detectors import STEPS, Detectors, parse_arguments
 
 VIEWS, CROWD_VIEWS = (
     600,
@@ -23,18 +23,18 @@ VIEWS, CROWD_VIEWS = (
 HALF_TRAINED = "model_0000999"  # a weaker detector, for variety
 
 
-def material(workshop: Workshop, name: str) -> list[CachedPredictions]:
+def predictions_of(detectors: Detectors, name: str) -> list[CachedPredictions]:
     """One dataset's share: training views, and the tuning images, which no detector has seen."""
-    detector = FrozenDetector(*workshop.model(name))
+    detector = FrozenDetector(*detectors.model(name))
     count = CROWD_VIEWS if name == "crowds" else VIEWS
-    views = random_views(workshop.split(name, "train").records, count, detector.cfg)
+    views = random_views(detectors.split(name, "train").records, count, detector.cfg)
     seen = detector.cache(views, name)
     if name == "crowds":
         return seen
-    tuning = [View(record) for record in workshop.split(name, "val").records]
+    tuning = [View(record) for record in detectors.split(name, "val").records]
     unseen = detector.cache(tuning, name)
     if STEPS[name] > 1000:
-        unseen += FrozenDetector(*workshop.model(name, file=HALF_TRAINED)).cache(tuning, name)
+        unseen += FrozenDetector(*detectors.model(name, file=HALF_TRAINED)).cache(tuning, name)
     return seen + [unseen[index] for index in torch.randint(len(unseen), [VIEWS])]
 
 
@@ -47,9 +47,9 @@ def train_portable(cache: list[CachedPredictions]) -> dict[str, torch.Tensor]:
 
 
 def main() -> None:
-    workshop = parse_arguments(__doc__)
+    detectors = parse_arguments(__doc__)
     with messages(), seeded(0):
-        cache = [image for name in STEPS for image in material(workshop, name)]
+        cache = [image for name in STEPS for image in predictions_of(detectors, name)]
         torch.save(train_portable(cache), PORTABLE_NMS)
     print(f"Wrote {PORTABLE_NMS}")
 

@@ -24,8 +24,8 @@ from relation_rcnn.layers.refiner_network import (
 )
 from relation_rcnn.modeling import BoxRefiner
 from relation_rcnn.modeling.refiner import ImageFeatures
-from relation_rcnn.upgrading.descent import Descent
 from relation_rcnn.upgrading.frozen_detector import FrozenDetector, View
+from relation_rcnn.upgrading.optimizer import ScheduledAdamW
 
 STEPS, BATCH, DIM = 500, 4, 64
 Example = tuple[Correction, Tensor, Tensor, Tensor]  # then the boxes, the corner and the objects
@@ -85,14 +85,16 @@ def examples(refiner: BoxRefiner, detector: FrozenDetector, views: Sequence[View
 def with_relations(refiner: BoxRefiner, data: list[Example], *, related: bool) -> RelatedRefiner:
     """A copy of the refiner with the added layers, fitted to `data`."""
     layers = Relations(data[0][0].features.shape[1], related).to(refiner.fitted.device)
-    descent = Descent(list(layers.parameters()), STEPS, learning_rate=1e-3, max_grad_norm=2.0)
+    optimizer = ScheduledAdamW(
+        list(layers.parameters()), STEPS, learning_rate=1e-3, max_grad_norm=2.0
+    )
     for _ in range(STEPS):
         losses = []
         for alone, boxes, corner, objects in (data[i] for i in torch.randint(len(data), [BATCH])):
             wanted, overlap = target_offsets(boxes, objects)
             correction = Correction(*(x[overlap > MIN_IOU] for x in layers(alone, boxes, corner)))
             losses.append(refiner_loss(correction, wanted[overlap > MIN_IOU]))
-        descent.step(torch.stack(losses).mean())
+        optimizer.step(torch.stack(losses).mean())
     result = copy.deepcopy(refiner)
     result.__class__, result.relations = RelatedRefiner, layers.eval()
     assert isinstance(result, RelatedRefiner)

@@ -68,7 +68,7 @@ def add_relation_config(cfg: CfgNode) -> None:
     cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE = 0  # the most that a crowded image's own limit may be
 
     cfg.DATASETS.ROOT = ""  # a dataset's folder; TRAIN and TEST then name its splits
-    cfg.DATASETS.FORMAT = ""  # "coco", "yolo" or "voc"; empty to detect it
+    cfg.DATASETS.FORMAT = ""  # "coco", "yolo", "voc" or "labelme"; empty to detect it
     cfg.DATASETS.HOLD_OUT = "stable"  # or "shuffled": how a missing validation split is made
 
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"

@@ -1,5 +1,6 @@
 """From settings to a model that is ready for inference."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from detectron2.modeling import GeneralizedRCNN, build_model
 from ..errors import InputError
 from .settings import Settings
 from .weights import load_for_inference
+
+logger = logging.getLogger(__name__)
+
+REFINER = "MODEL.REFINER.ENABLED"
 
 
 class Loaded(NamedTuple):
@@ -32,6 +37,11 @@ def load_model(settings: Settings, class_names: Sequence[str] | None = None) -> 
         )
     if names:
         settings.fit("MODEL.ROI_HEADS.NUM_CLASSES", len(names))
+    if any(".contrast." in key for key in checkpoint.weights):  # a file may be older than they are
+        settings.fit("MODEL.RELATION.CONTRAST", True)
+    refined = checkpoint.weights.get("roi_heads.refiner.fitted")
+    if refined and not cfg.MODEL.REFINER.ENABLED and REFINER not in settings.overrides:
+        logger.warning("%s has a refiner, which needs %s True.", checkpoint.path, REFINER)
     model = build_model(cfg).eval()
     load_for_inference(model, checkpoint)
     return Loaded(cfg, model, names or [str(i) for i in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])

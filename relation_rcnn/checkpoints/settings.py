@@ -4,7 +4,8 @@
 2. The config file.
 3. The checkpoint. Its stored config applies when no file is given, and always when its run is
    resumed. What its weights need, such as torchvision's normalisation, applies under any file.
-4. What is fitted to the data, such as the schedule and mirroring: `Settings.fit`.
+4. What is fitted to the data, such as the schedule and mirroring: `Settings.fit`,
+   which each command calls from its `*_run.py`, and `training/solver.py` for the schedule.
 5. The overrides: KEY VALUE pairs, and the flags that stand for keys.
 
 `Settings.require` is for the few facts that leave no choice, such as the data's number of classes.

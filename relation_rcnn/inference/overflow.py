@@ -29,7 +29,12 @@ def watch_for_overflow(model: nn.Module) -> None:
     model.get_submodule("backbone").register_forward_pre_hook(_check)
     for name, module in model.named_modules():
         if LAST_LAYERS.fullmatch(name):
-            module.register_forward_hook(_check)
+            watch_output(module)
+
+
+def watch_output(module: nn.Module) -> None:
+    """From now on, the module raises `NotFinite` if its output is not finite."""
+    module.register_forward_hook(_check)
 
 
 def _check(module: nn.Module, *values: Any) -> None:

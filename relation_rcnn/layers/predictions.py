@@ -17,15 +17,17 @@ class Predictions(NamedTuple):
     features: Tensor  # (N, D)
     proposals: Tensor  # (N, 4), the boxes before regression
     corner: Tensor  # (2,), the image's width and height
-    fit: Tensor | None = None  # (N,), each box's IoU with its object, as a refiner predicts it
+    iou: Tensor | None = None  # (N,), each box's IoU with its object, as a refiner predicts it
 
     def take(self, index: Tensor | slice) -> "Predictions":
         boxes, scores, features, proposals = (field[index] for field in self[:4])
-        fit = None if self.fit is None else self.fit[index]
-        return Predictions(boxes, scores, features, proposals, self.corner, fit)
+        iou = None if self.iou is None else self.iou[index]
+        return Predictions(boxes, scores, features, proposals, self.corner, iou)
 
     def to(self, device: torch.device | str) -> "Predictions":
-        return self._make(None if field is None else field.to(device) for field in self)
+        return self._replace(
+            **{k: v.to(device) for k, v in self._asdict().items() if v is not None}
+        )
 
     def at(self, rows: Tensor, classes: Tensor) -> "Detections":
         boxes = self.boxes[rows, classes if self.boxes.shape[1] > 1 else classes * 0]

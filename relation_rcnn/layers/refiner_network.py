@@ -104,8 +104,10 @@ def refiner_loss(correction: Correction, wanted: Tensor) -> Tensor:
     distance = (wanted.clamp(-REACH, REACH)[..., None] - _bins(wanted)).abs()
     two_bins = (1 - distance * (BINS - 1) / (2 * REACH)).clamp(min=0)
     edges = -(two_bins * correction.edge_logits.log_softmax(dim=2)).sum(dim=2).mean()
-    fit = F.binary_cross_entropy_with_logits(correction.iou_logits, iou(corrected.detach(), truth))
-    return 2 * generalized_box_iou_loss(corrected, truth, "mean") + 0.25 * edges + fit
+    quality = F.binary_cross_entropy_with_logits(
+        correction.iou_logits, iou(corrected.detach(), truth)
+    )
+    return 2 * generalized_box_iou_loss(corrected, truth, "mean") + 0.25 * edges + quality
 
 
 def _bins(like: Tensor) -> Tensor:

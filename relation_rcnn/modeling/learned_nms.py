@@ -186,7 +186,7 @@ class LearnedNMS(PostProcessor):
         A refined score holds the box's fit already. Counting it again in full would lower AP50,
         so there the loosest threshold gets half of the weight.
         """
-        if predictions.fit is None:
+        if predictions.iou is None:
             return each.mean(dim=1)
         loosest = self.iou_thresholds.index(min(self.iou_thresholds))
         return (each.mean(dim=1) * each[:, loosest]).sqrt()

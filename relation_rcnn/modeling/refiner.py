@@ -83,7 +83,7 @@ class BoxRefiner(nn.Module):
         self.network.load_state_dict(self.network.state_dict() | weights)
 
     def forward(self, predictions: Predictions, image: ImageFeatures) -> Predictions:
-        """The predictions with `fit` set. Call it once `fitted` is.
+        """The predictions with `iou` set. Call it once `fitted` is.
 
         A refined row has one box for all of its classes.
         """
@@ -94,12 +94,12 @@ class BoxRefiner(nn.Module):
         correction = self.correct(image, predictions.corner, chosen.boxes)
         boxes = shifted(chosen.boxes, self.step_size * correction.offsets, predictions.corner)
         boxes = boxes[:, None].expand(-1, predictions.boxes.shape[1], -1)
-        fit = torch.full_like(predictions.scores[:, 0], UNREFINED_IOU)
-        fit = fit.index_put([chosen.rows], correction.iou_logits.sigmoid())
+        iou = torch.full_like(predictions.scores[:, 0], UNREFINED_IOU)
+        iou = iou.index_put([chosen.rows], correction.iou_logits.sigmoid())
         return predictions._replace(
             boxes=predictions.boxes.index_put([chosen.rows], boxes),
-            scores=predictions.scores * fit.sqrt()[:, None],
-            fit=fit,
+            scores=predictions.scores * iou.sqrt()[:, None],
+            iou=iou,
         )
 
     def correct(self, image: ImageFeatures, corner: Tensor, boxes: Tensor) -> Correction:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers.float32 import at_least_float32, full_precision
+from ..layers.nms.rivals import Rivals
 from ..layers.predictions import Detections, Predictions
 from .box_head import RelationBoxHead
 from .crowds import PROPOSALS_PER_DETECTION, crowd_limit
@@ -105,8 +106,8 @@ class RelationROIHeads(StandardROIHeads):
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         if self.training:
             assert targets, "'targets' is required in training"
-            if self.refiner is not None:  # the maps that it was fitted to are about to change
-                self.refiner.fitted.zero_()
+            if next(self.box_predictor.parameters()).requires_grad:
+                self._undo_fits()
             return self._losses(features, proposals, targets)
         refined = self.refine(images, features, self.predict(features, proposals))
         instances = [
@@ -139,6 +140,14 @@ class RelationROIHeads(StandardROIHeads):
         """What a refiner sees of one image of a batch."""
         one = slice(index, index + 1)
         return ImageFeatures(images.tensor[one], [features[n][one] for n in self.box_in_features])
+
+    def _undo_fits(self) -> None:
+        """What was fitted to the frozen detector does not hold once that trains."""
+        if self.refiner is not None:
+            self.refiner.fitted.zero_()
+        for module in self.postprocessor.modules():
+            if isinstance(module, Rivals):
+                module.reset()
 
     def _run_stages(
         self,

@@ -32,14 +32,14 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
     def _get_augmented_boxes(
         self, views: list[dict[str, Any]], transforms: list[Any]
     ) -> tuple[Predictions, None, None]:
-        parts, fits = [], []
+        parts, ious = [], []
         for view, transform in zip(views, transforms):
             predictions = predict_boxes(self.model, view)
             found = self.model.roi_heads.postprocessor(predictions)
             rows, classes = found.rows, found.classes
             own_class = F.one_hot(self._across(transform, classes), predictions.scores.shape[1])
-            if predictions.fit is not None:
-                fits.append(predictions.fit[rows])
+            if predictions.iou is not None:
+                ious.append(predictions.iou[rows])
             parts.append(
                 (
                     _undo(transform, predictions.at(rows, classes).boxes)[:, None],
@@ -50,8 +50,8 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
             )
         boxes, scores, features, proposals = map(torch.cat, zip(*parts))
         corner = boxes.new_tensor([views[0]["width"], views[0]["height"]])
-        fit = torch.cat(fits) if fits else None
-        return Predictions(boxes, scores, features, proposals, corner, fit), None, None
+        iou = torch.cat(ious) if ious else None
+        return Predictions(boxes, scores, features, proposals, corner, iou), None, None
 
     def _merge_detections(
         self, pooled: Predictions, _scores: None, _classes: None, size: tuple[int, int]

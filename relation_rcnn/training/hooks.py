@@ -44,7 +44,7 @@ class Validation(HookBase):
         self.step: int | None = None
         self.results: Results = {}
         self.improved = False
-        self.best = -1.0
+        self.best = self.latest = -1.0
         self.since_best = 0
 
     @property
@@ -64,7 +64,7 @@ class Validation(HookBase):
         storage.put_scalars(**finite, smoothing_hint=False)
         if self.step is None and "bbox/AP" not in finite:
             logger.info("Validation gives no box AP, so model_best.pth has the latest weights.")
-        ap = comm.all_gather(box_ap(self.results))[0]
+        ap = self.latest = comm.all_gather(box_ap(self.results))[0]
         self.step, self.improved = storage.iter, ap > self.best or self.best <= 0
         if self.improved:
             self.best, self.since_best = ap, 0
@@ -72,10 +72,11 @@ class Validation(HookBase):
             self.since_best += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "since_best": self.since_best}
+        return {"best": self.best, "since_best": self.since_best, "latest": self.latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.since_best = state["best"], state["since_best"]
+        self.latest = state.get("latest", self.best)
 
     def score(self, title: str) -> Results:
         """Score the model as it is now, log that under `title`, and return the first results."""

@@ -1,6 +1,8 @@
 """The end of a run: fitting the refiner, and the learned NMS again, to the finished detector."""
 
 import logging
+import math
+from dataclasses import replace
 
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
@@ -10,6 +12,8 @@ from ..upgrading.learned_parts import PartFitter, default_steps, log_choice
 from .training_data import TrainingData
 
 logger = logging.getLogger(__name__)
+
+MAX_VALIDATION_IMAGES = 1000
 
 
 def has_last_phase(cfg: CfgNode, model: GeneralizedRCNN) -> bool:
@@ -23,6 +27,12 @@ def has_last_phase(cfg: CfgNode, model: GeneralizedRCNN) -> bool:
 def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> None:
     """Fit both parts as `upgrade` does, and load those that gain into `model`."""
     validation = next((split for split in data.validation if split.objects), None)
+    if validation:  # other processes wait meanwhile, and would time out
+        stride = math.ceil(len(validation.records) / MAX_VALIDATION_IMAGES)
+        if stride > 1:
+            validation = replace(
+                validation, records=validation.records[::stride], catalog_name=None
+            )
     steps = min(default_steps(data.num_images), 2 * cfg.SOLVER.MAX_ITER)
     fitter = PartFitter(cfg, model, data.class_names, data.train, validation, steps=steps)
     fitter.fit_refiner()

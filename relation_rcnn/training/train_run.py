@@ -55,8 +55,7 @@ def _run(settings: Settings, data: TrainingData, trainer_class: type[Trainer]) -
     output = Path(cfg.OUTPUT_DIR)
 
     step = start.extra.get("iteration", -1) + 1 if start and resumed else 0
-    fitted = start and start.extra.get("last_phase_done")
-    if step >= cfg.SOLVER.MAX_ITER and (fitted or not cfg.MODEL.REFINER.ENABLED):
+    if step >= cfg.SOLVER.MAX_ITER and not (start and start.extra.get("awaits_last_phase")):
         logger.info("The run in %s is finished. Raise --epochs to train it further.", output)
         return
     comm.synchronize()  # every process has looked at the folder before one writes to it

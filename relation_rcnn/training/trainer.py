@@ -66,6 +66,7 @@ class Trainer(TrainerBase):
                 f"but the training data has {len(self.class_names)} classes."
             )
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
+        self._awaits_last_phase = False
         self.output.mkdir(parents=True, exist_ok=True)
 
         # Detectron2's loader and mapper find their data by name, and the stored config keeps paths.
@@ -172,21 +173,23 @@ class Trainer(TrainerBase):
 
     def train(self) -> None:
         """Train to the end, then fit the refiner. On Ctrl-C or SIGTERM, raise `Interrupted`."""
-        if self.start_iter < self.max_iter:
+        stopped_early = self._awaits_last_phase and self.validation.stalled
+        if self.start_iter < self.max_iter and not stopped_early:
             self._train_steps()
-        if has_last_phase(self.cfg, self.network):
+        if self._awaits_last_phase:
             self._last_phase()
 
     def run_step(self) -> None:
         self._step.run_step()
 
-    def save(self, name: str, *, resumable: bool = True, **entries: Any) -> None:
+    def save(self, name: str, *, resumable: bool = True) -> None:
         """Write OUTPUT_DIR/`name`.pth. A resumable one becomes the run's last checkpoint."""
         if not comm.is_main_process():
             return
         path = self.output / f"{name}.pth"
-        state = {"trainer": self.state_dict()} if resumable else {}
-        self._write(path, self.network, iteration=self.iter, **state, **entries)
+        state = {"trainer": self.state_dict(), "awaits_last_phase": self._awaits_last_phase}
+        state = state if resumable else {}
+        self._write(path, self.network, iteration=self.iter, **state)
         if resumable:
             point_to_last(path)
 
@@ -199,15 +202,18 @@ class Trainer(TrainerBase):
         self._step.load_state_dict(state["_trainer"])
 
     def _train_steps(self) -> None:
+        self._awaits_last_phase = False
         with DeferredSignals() as signals, EventStorage(self.start_iter) as self.storage:
             self.before_train()
             try:
                 for self.iter in range(self.start_iter, self.max_iter):  # noqa: B020
                     self._step_with_hooks(signals)
-                    if self._save_what_is_due():
-                        break
-                    if number := max(comm.all_gather(signals.number)):
+                    finished = self._save_what_is_due()
+                    number = max(comm.all_gather(signals.number))
+                    if number and (self._awaits_last_phase or not finished):
                         self._stop(number)
+                    if finished:
+                        break
             finally:
                 self.iter += 1  # as Detectron2's hooks expect
                 self.after_train()
@@ -215,8 +221,8 @@ class Trainer(TrainerBase):
 
     def _last_phase(self) -> None:
         """Fit model_final.pth. It becomes model_best.pth, unless that was clearly better."""
-        heads, validation = self.network.roi_heads, self.validation
-        lead = validation.best - box_ap(validation.results) if validation.results else 0.0
+        heads: Any = self.network.roi_heads
+        validation = self.validation
         if comm.is_main_process():
             fit_last_phase(self.cfg, self.network, self.data)
         for part in (heads.refiner, heads.postprocessor):
@@ -224,11 +230,15 @@ class Trainer(TrainerBase):
             part.load_state_dict(comm.all_gather(state)[0])
         if validation.evaluators:
             validation.results = validation.score("At the end")
-            if lead <= CLEAR_LEAD and box_ap(validation.results) >= validation.best:
+            if (
+                validation.best - validation.latest <= CLEAR_LEAD
+                and box_ap(validation.results) >= validation.best
+            ):
                 self.save("model_best", resumable=False)
             elif comm.is_main_process():
                 self._fit_best()
-        self.save("model_final", last_phase_done=True)
+        self._awaits_last_phase = False
+        self.save("model_final")
 
     def _fit_best(self) -> None:
         path, model = self.output / "model_best.pth", copy.deepcopy(self.network)
@@ -258,6 +268,7 @@ class Trainer(TrainerBase):
                 "To start a new run from its weights, pass it as --weights."
             ) from None
         self.start_iter = self.iter + 1
+        self._awaits_last_phase = checkpoint.extra.get("awaits_last_phase", False)
         # The loaded state holds the old rates, which overrides may have changed.
         self.scheduler.base_lrs = [rate for rate, _ in wanted]
         groups = self.optimizer.param_groups
@@ -291,6 +302,7 @@ class Trainer(TrainerBase):
         if self.iter + 1 == self.max_iter or (validated and validation.stalled):
             if self.iter + 1 < self.max_iter:
                 logger.info("Stopping early: no gain in %d validations.", validation.since_best)
+            self._awaits_last_phase = has_last_phase(self.cfg, self.network)
             self.save("model_final")
             return True
         if validated:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..data import read_image
 from ..evaluation.evaluator import limit_of
 from ..inference.detector import Detector, ahead
+from ..inference.overflow import watch_output
 from ..inference.torch_backend import TorchBackend
 from ..layers.predictions import Predictions
 from ..modeling import BoxRefiner, PostProcessor
@@ -69,10 +70,14 @@ class FrozenDetector:
         self.backend = self.detector.backend
 
     def use_refiner(self, refiner: BoxRefiner | None) -> None:
+        if refiner is None:
+            for model in self.backend.models:
+                model.roi_heads.refiner = None
+            return
         for model in self.backend.models:
             model.roi_heads.refiner = copy.deepcopy(refiner)
-        if refiner is not None:
-            fuse_refiner(self.backend.model.roi_heads.refiner, self.backend.precision)
+            watch_output(model.roi_heads.refiner.eval())
+        fuse_refiner(self.backend.model.roi_heads.refiner, self.backend.precision)
 
     def use_postprocessor(self, postprocessor: PostProcessor) -> None:
         self.backend.model.roi_heads.postprocessor = postprocessor.eval()

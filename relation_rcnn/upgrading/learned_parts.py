@@ -9,8 +9,8 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 
 from ..data.named_splits import Photos, Split
-from ..evaluation.evaluator import Results, summary
-from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
+from ..evaluation.evaluator import Results, box_ap, summary
+from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from .frozen_detector import FrozenDetector, View, random_views
 from .nms_fitting import fit_learned_nms
 from .refiner_fitting import fit_refiner, fit_step_size
@@ -37,7 +37,7 @@ class Parts:
     refiner: BoxRefiner | None
     postprocessor: PostProcessor
     results: dict[str, Results] = field(default_factory=dict)
-    kept: list[str] = field(default_factory=list)
+    kept: set[str] = field(default_factory=set)
 
 
 class PartFitter:
@@ -76,6 +76,8 @@ class PartFitter:
         if self.validate:
             before = self.validate(self.parts.refiner, self.parts.postprocessor)
             self.parts.results = {"before": before, "after": before}
+            self._as_given = self.validate(self.parts.refiner, self.parts.postprocessor, None)
+        self._refiner = self.parts.refiner  # behind which the learned NMS is fitted
 
     def fit_refiner(self) -> None:
         """Fit a copy of the model's refiner, and keep it if it gains."""
@@ -87,11 +89,14 @@ class PartFitter:
         if self.validate:
             views = self.validate.views
             fit_step_size(refiner, self.detector, views[:: math.ceil(len(views) / STEP_SIZE_VIEWS)])
-        self._offer("refiner", refiner, self.parts.postprocessor)
+        kept = self._offer("refiner", refiner, self.parts.postprocessor)
+        # A learned NMS that was fitted without it can hide its gain, until that is fitted again.
+        if kept or self._gains_under_soft_nms(refiner):
+            self._refiner = refiner
 
     def fit_learned_nms(self, start: LearnedNMS) -> None:
-        """Fit a copy of `start` behind the kept refiner. Keep it, or else `start`, if it gains."""
-        refiner = self.parts.refiner
+        """Fit a copy of `start` behind the refiner. Keep it, or else `start`, if it gains."""
+        refiner = self._refiner
         self.detector.use_refiner(refiner)
         cache = self.detector.cache(self._views(NMS_VIEWS), "Detecting")
         fitted = fit_learned_nms(start, list(without_classes(cache, self._unlabelled)), self.steps)
@@ -100,22 +105,28 @@ class PartFitter:
         if not self._offer("fitted", refiner, fitted) and start is not self.parts.postprocessor:
             self._offer("unfitted", refiner, start)
 
+    def _gains_under_soft_nms(self, refiner: BoxRefiner) -> bool:
+        assert self.validate is not None
+        new, old = (self.validate(each, SoftNMS(self.cfg)) for each in (refiner, self._refiner))
+        return box_ap(new) > box_ap(old)
+
     def _views(self, share: float) -> list[View]:
         count = min(max(round(share * self.steps), 1), MAX_VIEWS_OF_AN_IMAGE * len(self.records))
         return random_views(self.records, count, self.cfg)
 
     def _offer(self, name: str, refiner: BoxRefiner | None, postprocessor: PostProcessor) -> bool:
-        """Keep these if box AP rises, and no other task's AP falls below where it began."""
+        """Keep these if box AP rises, and at the model's own threshold no task's AP falls."""
         parts = self.parts
         if self.validate:
             found = parts.results[name] = self.validate(refiner, postprocessor)
-            before, best = parts.results["before"], parts.results["after"]
-            worse = any(found[task]["AP"] < before[task]["AP"] for task in before)
-            if worse or not found["bbox"]["AP"] > best["bbox"]["AP"]:
+            if box_ap(found) <= box_ap(parts.results["after"]):
+                return False
+            as_it_runs = self.validate(refiner, postprocessor, None)
+            if any(as_it_runs[task]["AP"] < given["AP"] for task, given in self._as_given.items()):
                 return False
             parts.results["after"] = found
+        parts.kept |= {name} if refiner is parts.refiner else {name, "refiner"}
         parts.refiner, parts.postprocessor = refiner, postprocessor
-        parts.kept.append(name)
         return True
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from ..layers import OverlapNetwork
 from ..modeling import LearnedNMS
 from ..outputs.console import progress
-from .descent import Descent
 from .frozen_detector import CachedPredictions
+from .optimizer import ScheduledAdamW
 
 
 def fit_learned_nms(start: LearnedNMS, cache: list[CachedPredictions], steps: int) -> LearnedNMS:
@@ -35,10 +35,10 @@ def fit_parameters(
     batch_size: int = 4,
     **options: Any,
 ) -> None:
-    """Train these of its `parameters`, in place. `options` are for `Descent`."""
+    """Train these of its `parameters`, in place. `options` are for `ScheduledAdamW`."""
     postprocessor.train().requires_grad_(False)
     limit, device = 5 * postprocessor.loss_weight, parameters[0].device
-    descent = Descent(
+    optimizer = ScheduledAdamW(
         parameters, steps, learning_rate=learning_rate, max_grad_norm=limit, **options
     )
     for _ in progress(range(steps), desc="Fitting the learned NMS", unit="step", leave=False):
@@ -47,5 +47,5 @@ def fit_parameters(
             [image.predictions.to(device) for image in batch],
             [image.target.to(device) for image in batch],
         )
-        descent.step(torch.stack(list(losses.values())).sum())
+        optimizer.step(torch.stack(list(losses.values())).sum())
     postprocessor.eval()

@@ -9,8 +9,8 @@ from ..layers.candidates import least_covered
 from ..layers.refiner_network import MIN_IOU, refiner_loss, shifted, target_offsets
 from ..modeling import BoxRefiner
 from ..speed import autocast
-from .descent import Descent
 from .frozen_detector import CachedPredictions, FrozenDetector, View
+from .optimizer import ScheduledAdamW
 
 BOXES_A_VIEW, BATCH = 40, 64
 JITTER, JITTERED_SHARE = 0.06, 0.7  # the detector's boxes are too good on its training images
@@ -24,7 +24,9 @@ def fit_refiner(
     """Fit it in place, from the packaged weights. With no box on any object, it stays unfitted."""
     refiner.load_pretrained()
     network, device = refiner.network.train(), detector.backend.device
-    descent = Descent(list(network.parameters()), steps, learning_rate=5e-4, max_grad_norm=2.0)
+    optimizer = ScheduledAdamW(
+        list(network.parameters()), steps, learning_rate=5e-4, max_grad_norm=2.0
+    )
     precision = detector.backend.precision  # float16 would need a gradient scaler
     precision = torch.float32 if precision == torch.float16 else precision
     done = 0
@@ -36,7 +38,7 @@ def fit_refiner(
             pixels, maps = (crops.to(precision).permute(0, 3, 1, 2) for crops in (pixels, maps))
             with autocast(device, precision):
                 correction = network(pixels, network.reduce(maps))
-            descent.step(refiner_loss(correction, wanted))
+            optimizer.step(refiner_loss(correction, wanted))
         done = due
     refiner.fitted.fill_(done > 0)
     refiner.step_size.fill_(1)

@@ -44,12 +44,13 @@ class Validator:
     def predictions(self, refiner: BoxRefiner | None) -> list[CachedPredictions]:
         """The cached predictions behind this refiner. The detector runs once for each refiner."""
         if refiner not in self._caches:
+            self._caches = {k: v for k, v in self._caches.items() if len(v) == len(self.views)}
             self._detector.use_refiner(refiner)
             self._caches[refiner] = self._detector.cache(self.views, "Validating")
         return self._caches[refiner]
 
     def calibrate(self, refiner: BoxRefiner | None, postprocessor: LearnedNMS) -> None:
-        """Fit its confidences to these images. That leaves their order as it is."""
+        """Fit its confidences to these images: two numbers."""
         cache = list(without_classes(self.predictions(refiner), self._unlabelled))
         postprocessor.calibrate([i.predictions for i in cache], [i.target for i in cache])
 

@@ -76,5 +76,9 @@ def test_the_fast_model_a_batch_and_the_export_agree_with_the_plain_one(tmp_path
 
 def test_training_the_detector_undoes_the_fit():
     model = with_fitted_refiner(config())
-    losses_of(model, [example()])
-    assert not model.roi_heads.refiner.fitted
+    rivals = model.roi_heads.postprocessor.network.rivals
+    rivals.begin_fitting([])
+    losses_of(model.requires_grad_(False), [example()])
+    assert model.roi_heads.refiner.fitted and rivals.exclusive
+    losses_of(model.requires_grad_(True), [example()])
+    assert not model.roi_heads.refiner.fitted and not rivals.exclusive

@@ -20,7 +20,7 @@ def test_register_train_evaluate_predict(shapes, tmp_path):
     cfg = get_cfg()
     add_relation_config(cfg)
     cfg.merge_from_file(TINY)
-    cfg.merge_from_list(words(SMALL_INPUT | {"MODEL.DEVICE": "cpu", "SOLVER.BASE_LR": 0.005}))
+    cfg.merge_from_list(words(SMALL_INPUT | {"MODEL.DEVICE": "cpu", "SOLVER.BASE_LR": 0.001}))
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = 2
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("own_train",), ()
     cfg.SOLVER.MAX_ITER, cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.STEPS = 50, 5, ()

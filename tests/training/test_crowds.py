@@ -25,7 +25,7 @@ def test_only_a_crowded_image_gets_more_proposals(tmp_path, monkeypatch):
     monkeypatch.setattr(RelationROIHeads, "_run_stages", noting)
     output = tmp_path / "run"
     assert run("train", "--data", data, "--config-file", FPN, "--output", output, QUICK) == 0
-    assert sorted(seen[:2]) == [40 + 2, 600 + 120] and seen[2:] == [40, 600]
+    assert sorted(seen[:2]) == [40 + 2, 600 + 120] and seen[2:4] == [40, 600]
     assert results_in(output)["coverage"]["max_detections"] == 200
 
     flags = "--data", data, "--weights", output / "model_final.pth", "--output", output

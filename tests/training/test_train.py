@@ -103,6 +103,7 @@ def test_a_stalled_run_stops_early(trained, shapes, tmp_path):
         "SOLVER.MAX_ITER": 50,
         "TEST.EVAL_PERIOD": 1,
         "SOLVER.PATIENCE": 2,
+        "MODEL.REFINER.ENABLED": False,
     }
     assert (
         run(

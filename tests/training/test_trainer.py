@@ -87,9 +87,9 @@ def train_and_save_each_rank(cfg, folder):
     torch.manual_seed(comm.get_rank())
     trainer = Trainer(cfg)
     trainer.resume_or_load()
-    start = torch.nn.utils.parameters_to_vector(trainer.network.roi_heads.parameters())
+    start = trainer.network.roi_heads.box_head.fc1.weight.detach().clone()
     trainer.train()
-    end = torch.nn.utils.parameters_to_vector(trainer.network.roi_heads.parameters())
+    end = trainer.network.roi_heads.box_head.fc1.weight.detach().clone()
     torch.save((trainer.network.state_dict(), (end - start).norm()), folder / f"{comm.get_rank()}")
 
 

@@ -44,6 +44,11 @@ class Rivals(nn.Module):
         self.fitted.fill_(1)
         self.exclusive.fill_(shared <= MOST_SHARED * sum(len(boxes) for boxes, _ in labels))
 
+    def reset(self) -> None:
+        """Forget what was fitted."""
+        for value in self.state_dict().values():
+            value.zero_()
+
     def forward(self, candidates: Detections, predictions: Predictions) -> Tensor | float:
         """For candidates in G groups, what to add to the network's input: (G, M, dim), or 0."""
         if not self.fitted:
@@ -51,10 +56,10 @@ class Rivals(nn.Module):
         with torch.no_grad():
             flat = candidates.ungrouped()
             strongest = _rival_scores(flat)[0].amax(dim=1)
-            fit = torch.zeros_like(flat.scores)
-            if predictions.fit is not None:
-                fit = 2 * predictions.fit[flat.rows].clamp(0.05, 0.99).logit()
-            cues = torch.stack([strongest, 2 * (strongest - flat.scores).relu(), fit], dim=1)
+            iou = torch.zeros_like(flat.scores)
+            if predictions.iou is not None:
+                iou = 2 * predictions.iou[flat.rows].clamp(0.05, 0.99).logit()
+            cues = torch.stack([strongest, 2 * (strongest - flat.scores).relu(), iou], dim=1)
         return self.cues(cues).reshape(*candidates.scores.shape, -1)
 
     def capped(self, found: Detections) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Descent:
+class ScheduledAdamW:
     """AdamW for a known number of `steps`, with a short warm-up and a linear decay to zero."""
 
     def __init__(
