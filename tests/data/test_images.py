@@ -155,3 +155,17 @@ def test_draw_boxes():
     assert not np.array_equal(drawn, draw_boxes(image, [[50, 40, 150, 90]], ["жё"], [3]))
     assert not draw_boxes(image, [], [], []).any()
     assert draw_boxes(image[:3, :3], [[-9, -9, 1e9, 5]], ["long name"], [0]).shape == (3, 3, 3)
+
+
+@pytest.mark.parametrize("spot", [45_000, 60_000, 12_000])
+def test_a_very_hot_or_cold_object_does_not_flatten_the_scene(spot):
+    pixels = np.tile(np.linspace(29_300, 29_600, 320), (256, 1)).astype(np.uint16)
+    pixels[9:21, 9:21] = spot
+    levels = to_8_bit(pixels).astype(int)
+    assert len(np.unique(levels[100])) > 80 and np.abs(levels[100] - levels[15, 15]).min() > 100
+
+
+def test_a_photo_at_night_stays_dark():
+    picture = np.tile(np.arange(320) // 64, (256, 1))
+    picture[9:21, 9:21] = 250
+    assert np.array_equal(to_8_bit((picture * 256).astype(np.uint16)), picture)
