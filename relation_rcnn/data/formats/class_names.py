@@ -1,6 +1,5 @@
 """Makes one class of names that people typed in different cases."""
 
-import re
 import unicodedata
 from collections import Counter
 
@@ -8,9 +7,9 @@ from ..dataset import Labels
 
 
 def class_key(name: str) -> str:
-    """The same for Nut and nut. A letter alone keeps its case, as a and A do in a set of glyphs."""
+    """The same for Nut and nut. A name of one letter keeps its case, as glyphs need."""
     name = unicodedata.normalize("NFKC", name)  # full-width letters, as Asian keyboards type them
-    return re.sub(r"[^\W\d_]{2,}", lambda word: word[0].casefold(), name)
+    return name if len(name) == 1 else name.casefold()
 
 
 def merge_spellings(labels: Labels) -> None:

@@ -59,7 +59,15 @@ def infer_columns(lines: Iterable[Line]) -> Columns:
                 "the lines hold a box and then points inside it, as poses do: give data.yaml a "
                 "kpt_shape of [keypoints, 2], or [keypoints, 3] if each has a visibility"
             )
-    return Columns(tracked=any(len(row) % 2 == 0 and row[-1] > LARGEST_FRACTION for row in rows))
+    even = [row for row in rows if len(row) % 2 == 0]
+    return Columns(tracked=any(row[-1] > LARGEST_FRACTION for row in even) or _end_in_id_1(even))
+
+
+def _end_in_id_1(rows: list[list[float]]) -> bool:
+    """Whether every polygon ends in 1, although most come nowhere near the image's bottom edge."""
+    if not all(len(row) >= 8 and row[-1] == 1 for row in rows):
+        return False
+    return 2 * sum(max(row[1:-2:2]) < 0.98 for row in rows) > len(rows)
 
 
 def _look_like_poses(rows: list[list[float]]) -> bool:

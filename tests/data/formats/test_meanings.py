@@ -149,9 +149,9 @@ def test_names_that_differ_in_case_are_one_class(tmp_path, check, format):
     assert str(contents(dataset)).lower() == str(contents(load_dataset(build(tmp_path, format))))
 
 
-def test_letters_keep_their_case(tmp_path):
-    boxes = [(name, 0, 0, 8, 8) for name in ("A", "a", "letter_B", "letter_b")]
-    assert len(load_dataset(build(tmp_path, "voc", {"val": {"a.jpg": boxes}})).classes) == 4
+def test_only_a_name_of_one_letter_keeps_its_case(tmp_path):
+    boxes = [(name, 0, 0, 8, 8) for name in ("A", "a", "T-shirt", "t-shirt")]
+    assert len(load_dataset(build(tmp_path, "voc", {"val": {"a.jpg": boxes}})).classes) == 3
 
 
 def test_each_folder_has_its_own_list_of_classes(tmp_path, check):
@@ -268,3 +268,8 @@ def test_a_labelme_mask(tmp_path):
     (box,) = read_shapes(tmp_path, labelme_shape("cat", "mask", [10, 5], [12, 6], mask=mask))
     assert box["bbox"] == coco_mask.toBbox(box["segmentation"]).tolist() == [10, 5, 3, 2]
     assert box["area"] == 4
+
+
+def test_the_track_id_1_is_no_point_of_a_polygon(tmp_path):
+    yolo_lines(tmp_path, "0 0.25 0.25 0.75 0.25 0.75 0.5 0.25 0.5 0.87 1")
+    assert annotations(tmp_path, "val")[0]["segmentation"] == [[16, 8, 48, 8, 48, 16, 16, 16]]
