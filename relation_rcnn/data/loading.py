@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ..errors import InputError
 from .dataset import Dataset, Labels, Record
-from .formats import READERS, TITLES
+from .formats import READERS
 from .formats.class_names import merge_spellings
 from .formats.passed_over import report_passed_over
 from .formats.tree import Tree, fold, suffix
 from .formats.yolo_config import YAML_SUFFIXES
-from .keypoints import flip_pairs
 from .records import check_split, settle_keypoints, settle_masks
-from .splits import HOLD_OUT_RULES, arrange, is_split, report_copies
+from .sides import flip_pairs
+from .splits import HOLD_OUT_RULES, arrange, is_split
 
 FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
@@ -73,7 +73,6 @@ def inspect_dataset(
     has_masks, keypoint_names = settle_masks(records, labels), settle_keypoints(records, labels)
     has_own_val = "val" in splits
     if not any(defect.fatal for defect in labels.defects):
-        report_copies(splits, labels)
         choose = HOLD_OUT_RULES[hold_out]
         if choose and whole and "train" in splits and not has_own_val:
             splits = _with_validation(splits, choose(splits["train"], seed), labels)
@@ -109,18 +108,20 @@ def _choose(path: str, format: str | None) -> tuple[Tree, str, list[str], str]:
         if own is None:
             raise InputError(f"{path} is not a folder, a COCO JSON file or a YOLO data.yaml")
         if format not in (None, own):
-            raise InputError(f"{path} is {TITLES[own]}, but the format asked for is {format}")
+            raise InputError(
+                f"{path} is {READERS[own].TITLE}, but the format asked for is {format}"
+            )
         above, name = os.path.split(os.path.dirname(path))
         nested = own == "coco" and (fold(name) == "annotations" or is_split(name))
         tree, found = Tree(above if nested else os.path.dirname(path)), {own: [path]}
     present = [name for name, files in found.items() if files]
     if not present:
-        wanted = " or ".join(TITLES[name] for name in found)
+        wanted = " or ".join(READERS[name].TITLE for name in found)
         raise InputError(f"found no {wanted} labels in {path}")
     format, *others = present
-    note = f"Read {path} as {TITLES[format]}."
+    note = f"Read {path} as {READERS[format].TITLE}."
     for other in others:
-        note += f" It also holds {TITLES[other]}: --format {other} takes that."
+        note += f" It also holds {READERS[other].TITLE}: --format {other} takes that."
     return tree, format, found[format], note
 
 

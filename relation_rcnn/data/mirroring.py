@@ -1,7 +1,7 @@
 """Whether a mirrored image keeps its labels, judged by their names and by their places."""
 
+import logging
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
@@ -12,25 +12,16 @@ from detectron2.structures import BoxMode
 
 from .dataset import Record
 from .named_splits import Split
+from .sides import opposites
 
-# Each pair is a left and a right. They count as whole words, and the first also within words.
-_SIDES = [
-    ("left", "right"),
-    ("l", "r"),
-    ("lt", "rt"),
-    ("links", "rechts"),
-    ("gauche", "droite"),
-    ("izquierda", "derecha"),
-    ("izquierdo", "derecho"),
-    ("左", "右"),
-]
-_OTHER_SIDE = dict(_SIDES) | {right: left for left, right in _SIDES}
-_ABBREVIATIONS = {"l", "r", "lt", "rt"}  # which may be anything else, unless both sides are there
+logger = logging.getLogger(__name__)
 
 MAX_SCENES, MAX_LABELS_IN_A_SCENE = 2000, 64  # that are looked at
 AGREEMENT = 0.9  # the share of scenes in which two labels must keep their order
 MIN_SCENES, MANY_PAIRS, FALSE_DISCOVERY_RATE = 3, 10, 0.02
-SIDED_SHARE = 0.05  # of the labels; a mouse beside a keyboard does not stop all of COCO's mirroring
+# An order among few of the labels must have almost no exception. Otherwise it is a habit, as a
+# mouse to the right of a keyboard is, which should not stop all of COCO's mirroring.
+FEW_LABELS, AGREEMENT_OF_FEW = 0.05, 0.98
 _MIDDLE = -1  # the middle of a scene, as if it were one more label
 
 Pair = tuple[int, int]  # two labels, from left to right
@@ -54,7 +45,7 @@ def find_mirroring(
     class_names: list[str], splits: Sequence[Split] = (), *, keypoints: bool = False
 ) -> Mirroring:
     """How these classes may be mirrored; with `keypoints`, the splits' keypoints count too."""
-    partners = _partners(class_names)
+    partners = opposites(class_names)
     if None in partners:
         name = class_names[partners.index(None)]
         return Mirroring(False, (), f"the class {name} names a side, and has no clear opposite")
@@ -63,40 +54,14 @@ def find_mirroring(
     classes = tuple(mirrored) if pairs else ()
 
     records = [record for split in splits for record in split.with_classes(class_names).records]
-    if order := _fixed_order(map(_boxes_scene, _sample(records)), mirrored):
-        left, right = (class_names[index] for index in order)
+    if order := _fixed_order(map(_boxes_scene, _sample(records)), mirrored, class_names):
+        left, right = order
         reason = f"the classes differ by side ({left} lies to the left of {right})"
         return Mirroring(False, classes, reason)
     for split in splits if keypoints else ():
         if reason := _against_keypoints(split):
             return Mirroring(False, classes, reason)
     return Mirroring(True, classes, ", ".join(pairs))
-
-
-def _words(name: str) -> tuple[str, ...]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
-    return tuple(re.findall(r"[左右]|\d+|[^\W\d_左右]+", spaced.casefold()))
-
-
-def _partners(names: Sequence[str]) -> list[int | None]:
-    """Each name's index in a mirrored image, or None if it names a side and has no opposite."""
-    spelled = [_words(name) for name in names]
-    indices = defaultdict(list)
-    for index, words in enumerate(spelled):
-        indices[words].append(index)
-
-    def partner(index: int, words: tuple[str, ...]) -> int | None:
-        whole = tuple(_OTHER_SIDE.get(word, word) for word in words)
-        within = tuple(re.sub("left|right", lambda side: _OTHER_SIDE[side[0]], w) for w in words)
-        for other in (whole, within):
-            if other != words and other in indices:
-                letter = len(words) == 1 and words[0] in _ABBREVIATIONS  # L is no mirrored R
-                unique = len(indices[other]) == len(indices[words]) == 1
-                return indices[other][0] if unique and not letter else None
-        return None if (set(words) & _OTHER_SIDE.keys()) - _ABBREVIATIONS else index
-
-    found = [partner(*entry) for entry in enumerate(spelled)]
-    return [p if p is not None and found[p] == index else None for index, p in enumerate(found)]
 
 
 def _against_keypoints(split: Split) -> str:
@@ -109,8 +74,8 @@ def _against_keypoints(split: Split) -> str:
     swaps = dict(split.keypoint_flips) | {right: left for left, right in split.keypoint_flips}
     mirrored = [names.index(swaps.get(name, name)) for name in names]
     objects = _sample([box for box in split.objects if "keypoints" in box])
-    if order := _fixed_order(map(_keypoints_scene, objects), mirrored):
-        left, right = (names[index] for index in order)
+    if order := _fixed_order(map(_keypoints_scene, objects), mirrored, names):
+        left, right = order
         return f"the keypoint {left} lies to the left of {right}, and the two do not swap"
     return ""
 
@@ -150,7 +115,9 @@ def _orders(scene: Scene) -> Iterator[Pair]:
             yield a, b
 
 
-def _fixed_order(scenes: Iterable[Scene], mirrored: Sequence[int]) -> Pair | None:
+def _fixed_order(
+    scenes: Iterable[Scene], mirrored: Sequence[int], names: Sequence[str]
+) -> tuple[str, str] | None:
     """Two labels that keep an order, from left to right, which mirroring would contradict.
 
     Labels are compared within each scene, so that a row of them may lie anywhere in it. Those that
@@ -170,13 +137,23 @@ def _fixed_order(scenes: Iterable[Scene], mirrored: Sequence[int]) -> Pair | Non
         if usual and image != (a, b):
             tallies[a, b] = count, count + counts[image]
     fixed = _beyond_chance(tallies)
+    pairs = _between_labels(fixed)
+    if pairs and len({label for pair in pairs for label in pair}) < FEW_LABELS * (len(seen) - 1):
+        strict = [p for p in fixed if tallies[p][0] >= AGREEMENT_OF_FEW * tallies[p][1]]
+        habit, pairs = pairs[0], _between_labels(strict)
+        if not pairs:
+            message = "%s mostly lies to the left of %s, but not always, so they may be mirrored."
+            logger.info(message, names[habit[0]], names[habit[1]])
+    return (names[pairs[0][0]], names[pairs[0][1]]) if pairs else None
 
-    lefts, rights = [a for a, b in fixed if b == _MIDDLE], [b for a, b in fixed if a == _MIDDLE]
-    pairs = [pair for pair in fixed if _MIDDLE not in pair]
+
+def _between_labels(orders: list[Pair]) -> list[Pair]:
+    """The orders, with those that go through a scene's middle joined into pairs of labels."""
+    lefts, rights = [a for a, b in orders if b == _MIDDLE], [b for a, b in orders if a == _MIDDLE]
+    pairs = [pair for pair in orders if _MIDDLE not in pair]
     if lefts and rights:
         pairs += [(a, rights[0]) for a in lefts] + [(lefts[0], b) for b in rights]
-    sided = {label for pair in pairs for label in pair}
-    return pairs[0] if pairs and len(sided) >= SIDED_SHARE * (len(seen) - 1) else None
+    return pairs
 
 
 def _beyond_chance(tallies: dict[Pair, tuple[int, int]]) -> list[Pair]:

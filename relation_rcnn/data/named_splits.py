@@ -16,11 +16,13 @@ from .dataset import Dataset, Record, reindex
 from .formats.class_names import class_key
 from .loading import load_dataset
 from .registration import register_records
-from .splits import canonical_split, photo_key
+from .splits import canonical_split, original_of, photo_key
 
 logger = logging.getLogger(__name__)
 
 Photos = frozenset[str]  # as `photo_key` names them
+# Among a model's photos, this key says that some were inferred. It passes to all made from it.
+INFERRED = "0" * 16
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class Datasets:
         Data with no validation split of its own is scored on all that the model was not trained on.
         """
         root = self._root
+        if root and root.held_out and INFERRED in self.trained:
+            self._hold_out_untrained(root)
         named = name or any(name not in DatasetCatalog for name in self._cfg.DATASETS.TEST)
         has_val = root and "val" in root.splits and not root.held_out
         if root and "train" in root.splits and not (named or has_val):
@@ -116,8 +120,7 @@ class Datasets:
 
     def _untrained_part(self, dataset: Dataset) -> Split:
         """All of the images, if the model was trained on none of them or on every one."""
-        every = dataset.splits["train"] + dataset.splits.get("val", [])
-        every.sort(key=lambda record: record["file_name"])
+        every = _undivided(dataset)
         records = self._untrained(every) or every
         split = replace(_split_of(dataset, "train"), label=dataset.root.name, records=records)
         if len(records) < len(every):
@@ -127,20 +130,30 @@ class Datasets:
         logger.info("Scoring all %d images, with none held out.", len(records))
         return split
 
-    def _untrained(self, records: list[Record]) -> list[Record]:
+    def _untrained(self, records: list[Record], *, variants: bool = True) -> list[Record]:
+        """Those that the model has not seen; with `variants`, nor any of their variants here."""
         if not self.trained:
             return records
-        return [record for record in records if photo_key(record["file_name"]) not in self.trained]
+        files = [record["file_name"] for record in records]
+        groups = [(original_of(file) if variants else None) or file for file in files]
+        seen = {group for group, file in zip(groups, files) if photo_key(file) in self.trained}
+        return [record for record, group in zip(records, groups) if group not in seen]
+
+    def _hold_out_untrained(self, dataset: Dataset) -> None:
+        """Give a model of format 1 its own split again, if it was trained on some of the data."""
+        every = _undivided(dataset)
+        if len(untrained := self._untrained(every, variants=False)) < len(every):
+            _hold_out(dataset, untrained)
 
     def _keep_trained_out_of_val(self, dataset: Dataset) -> None:
-        splits = dataset.splits
-        kept = {record["file_name"] for record in self._untrained(splits["val"])}
-        if moved := [record for record in splits["val"] if record["file_name"] not in kept]:
-            dataset.notes.append(f"{len(moved):,} of those stay in train: the model has seen them.")
-            splits["train"] += moved
-            splits["val"] = [record for record in splits["val"] if record["file_name"] in kept]
-            if not kept:
-                del splits["val"]
+        drawn = dataset.splits["val"]
+        untrained = {record["file_name"] for record in self._untrained(_undivided(dataset))}
+        kept = [record for record in drawn if record["file_name"] in untrained]
+        _hold_out(dataset, kept)
+        if self._cfg.DATASETS.HOLD_OUT == "shuffled" or (INFERRED in self.trained and not kept):
+            self._hold_out_untrained(dataset)
+        if (val := dataset.splits.get("val", [])) != drawn:
+            dataset.notes.append(f"So that the model has seen none, {len(val):,} are held out.")
 
     def _splits(self, names: tuple[str, ...], default: str) -> list[Split]:
         if self._root:  # a base config's registered names give way to the folder
@@ -177,6 +190,20 @@ class Datasets:
         if dataset.defects:
             logger.info("`relation-rcnn check` lists each defect with its file.")
         return dataset
+
+
+def _undivided(dataset: Dataset) -> list[Record]:
+    records = dataset.splits["train"] + dataset.splits.get("val", [])
+    return sorted(records, key=lambda record: record["file_name"])
+
+
+def _hold_out(dataset: Dataset, val: list[Record]) -> None:
+    """Make these records the automatic validation split, and train on the others."""
+    files = {record["file_name"] for record in val}
+    train = [record for record in _undivided(dataset) if record["file_name"] not in files]
+    dataset.splits.update(train=train, val=val)
+    if not val:
+        del dataset.splits["val"]
 
 
 def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -15,7 +15,8 @@ from detectron2.data.datasets.builtin_meta import KEYPOINT_CONNECTION_RULES
 from detectron2.structures import BoxMode
 
 from .dataset import Record
-from .keypoints import PERSON_KEYPOINTS, flip_pairs, shifted
+from .keypoints import PERSON_KEYPOINTS, shifted
+from .sides import flip_pairs
 
 
 def register_records(

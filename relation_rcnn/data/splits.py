@@ -64,7 +64,7 @@ def arrange(labels: Labels) -> tuple[dict[str, list[Sample]], dict[str, str]]:
     for sample in splits.pop("", []):
         labels.warn("image in no split (left out)", sample.image)
     splits = {split: _without_repeats(samples, labels) for split, samples in splits.items()}
-    if "train" in splits:
+    if "train" in splits and len(splits) > 1:
         _stop_leaks(splits, labels)
     first = [split for split in ("train", *_HELD_OUT) if split in splits]
     return {split: splits[split] for split in [*first, *sorted(splits)]}, names
@@ -85,39 +85,53 @@ def _without_repeats(samples: list[Sample], labels: Labels) -> list[Sample]:
 
 
 def _identity(sample: Sample) -> str:
-    """The same for a file and a link to it."""
     try:
-        status = os.stat(sample.image)
-    except (OSError, ValueError):
+        return photo_key(sample.image)
+    except (InputError, ValueError):  # the check will name the file
         return sample.image
-    return f"{status.st_dev}:{status.st_ino}" if status.st_ino else sample.image
 
 
 def _stop_leaks(splits: dict[str, list[Sample]], labels: Labels) -> None:
-    train = {_identity(sample): sample for sample in splits["train"]}
-    leaked = set()
+    """Leave held-out photos out of train, be they the same files, links or copies."""
+    keys = {sample.image: _identity(sample) for split in splits.values() for sample in split}
+    train = {keys[sample.image]: sample for sample in splits["train"]}
+    held_out: list[str] = []
     for split in [split for split in splits if split != "train"]:
-        shared = train.keys() & map(_identity, splits[split])
-        if len(shared) == len(train):
+        own = {keys[sample.image]: sample for sample in splits[split]}
+        if all(key in own and own[key].boxes == sample.boxes for key, sample in train.items()):
             del splits[split]
             labels.notes.append(f"Left out the split {split}: it holds every training image.")
         elif split in _HELD_OUT:
-            leaked |= {train[key].image for key in shared}
-        elif shared:
+            held_out += [sample.image for sample in splits[split]]
+        elif shared := train.keys() & own.keys():
             labels.notes.append(f"The split {split} shares {len(shared):,} images with train.")
-    for image in sorted(leaked):
-        labels.warn("image in both train and a held-out split (left out of train)", image)
-    splits["train"] = [sample for sample in splits["train"] if sample.image not in leaked]
+    leaked = {keys[image] for image in held_out}
+    rest = [sample for sample in splits["train"] if keys[sample.image] not in leaked]
+    if any(not box.crowd for sample in rest for box in sample.boxes):
+        for image in sorted(s.image for s in splits["train"] if keys[s.image] in leaked):
+            labels.warn("image in both train and a held-out split (left out of train)", image)
+        splits["train"] = rest
+    kept = {original_of(s.image) or keys[s.image]: s.image for s in splits["train"]}
+    for image in held_out:
+        if copy := kept.get(original_of(image) or keys[image]):
+            labels.warn("held-out image with a copy in train (kept; it inflates AP)", image, copy)
+
+
+def original_of(file_name: str) -> str | None:
+    """A key that Roboflow's variants of one photo share, or None for any other file.
+
+    It comes from the original's name, so it means nothing outside the file's own dataset.
+    """
+    copy = _ROBOFLOW_COPY.match(os.path.basename(file_name))
+    return _digest(os.fsencode(unicodedata.normalize("NFC", copy[1]))) if copy else None
 
 
 def photo_key(file_name: str) -> str:
     """Sixteen hex digits that are the same for copies of one photo, wherever they are stored.
 
-    Roboflow's variants are known by their original's name, and other files by their bytes. A JPEG
-    or PNG file is known by its length and its two ends, which any change to the picture reaches.
+    A JPEG or PNG file is known by its length and its two ends, which any change to the picture
+    reaches, and any other file by all of its bytes.
     """
-    if copy := _ROBOFLOW_COPY.match(os.path.basename(file_name)):
-        return _digest(os.fsencode(unicodedata.normalize("NFC", copy[1])))
     try:
         with open(file_name, "rb") as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(_END_BYTES)
@@ -132,22 +146,12 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def report_copies(splits: dict[str, list[Record]], labels: Labels) -> None:
-    """Name the held-out images that the data's own splits let training see under another name."""
-    held_out = [record["file_name"] for split in _HELD_OUT for record in splits.get(split, [])]
-    if not held_out or "train" not in splits:
-        return
-    train = {photo_key(record["file_name"]): record["file_name"] for record in splits["train"]}
-    for image in held_out:
-        if copy := train.get(photo_key(image)):
-            labels.warn("held-out image with a copy in train (kept; it inflates AP)", image, copy)
-
-
 def choose_stable(records: list[Record], seed: int) -> set[str]:
     """The files to hold out. Each one's side depends on its own photo and on nothing else."""
 
     def draw(file_name: str) -> float:
-        return int(_digest(f"{seed}:{photo_key(file_name)}".encode()), 16) / 16**16
+        key = original_of(file_name) or photo_key(file_name)
+        return int(_digest(f"{seed}:{key}".encode()), 16) / 16**16
 
     return {r["file_name"] for r in records if draw(r["file_name"]) < VALIDATION_SHARE}
 

@@ -12,6 +12,7 @@ from support import assert_same_detections, run
 
 from relation_rcnn import Detector
 from relation_rcnn.checkpoints.format import read_checkpoint
+from relation_rcnn.data.named_splits import INFERRED
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -51,5 +52,5 @@ def test_a_stored_run_resumes_with_its_optimizer_schedule_and_split(tmp_path):
     names = [image["file_name"] for image in images if image["id"] in scored]
     assert sorted(names) == EXPECTED["validation_images"]
     resumed = read_checkpoint(str(tmp_path / "run/model_final.pth"))
-    assert resumed.extra["format_version"] == 2 and len(resumed.photos) == 12
+    assert resumed.extra["format_version"] == 2 and len(resumed.photos - {INFERRED}) == 12
     assert resumed.stored("DATASETS.HOLD_OUT") == "shuffled"

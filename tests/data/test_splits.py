@@ -84,10 +84,20 @@ def test_the_split_of_a_format_1_run(tmp_path):
     assert list(made["val"]) == ["6.png", "9.png"]
 
 
-def test_a_copy_across_the_datas_own_splits_is_named(tmp_path):
+def test_a_copy_of_a_held_out_photo_is_left_out_of_train(tmp_path):
     images = build(tmp_path, "coco") / "images"
     shutil.copy(images / "a.jpg", images / "c.jpg")
     dataset = load_dataset(tmp_path)
-    (defect,) = dataset.defects
-    assert [Path(defect.file).name, Path(defect.detail).name] == ["c.jpg", "a.jpg"]
-    assert not dataset.held_out and contents(dataset) == {"train": TRAIN, "val": VAL}
+    assert [Path(defect.file).name for defect in dataset.defects] == ["a.jpg"]
+    assert contents(dataset) == {"train": {"b.jpg": TRAIN["b.jpg"]}, "val": VAL}
+
+    shutil.copy(images / "b.jpg", images / "d.jpg")  # nothing would be left
+    dataset = load_dataset(tmp_path)
+    assert [Path(defect.detail).name for defect in dataset.defects] == ["a.jpg", "b.jpg"]
+    assert contents(dataset) == {"train": TRAIN, "val": VAL}
+
+
+def test_a_copy_of_the_whole_training_split_is_no_validation_split(tmp_path):
+    labels = {f"{index}.png": BOXES for index in range(30)}
+    dataset = load_dataset(build(tmp_path, "yolo", {"train": labels, "val": labels}))
+    assert dataset.held_out and sum(map(len, dataset.splits.values())) == 30

@@ -15,6 +15,7 @@ from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
 from relation_rcnn.checkpoints.settings import FLIP, MIRRORED, TEST_FLIP, Settings
 from relation_rcnn.data.mirroring import find_mirroring
 from relation_rcnn.data.named_splits import Datasets, Split
+from relation_rcnn.data.sides import flip_pairs
 from relation_rcnn.training.mapper import TrainingMapper
 
 FDI = [f"{q}{n}" for q in (1, 2, 4, 3) for n in (range(8, 0, -1) if q in (1, 4) else range(1, 9))]
@@ -168,3 +169,22 @@ def test_test_time_augmentation_swaps_the_classes_back(tmp_path):
     assert not Detector(saved({})).cfg.TEST.AUG.FLIP  # it was not trained to swap them
     with pytest.raises(InputError, match="swap them in pairs"):
         Detector(saved({MIRRORED: (1, 2, 0)}))
+
+
+def test_one_sided_pair_counts_among_many_classes_and_a_habit_is_reported(caplog, monkeypatch):
+    names, rng = [f"class {index}" for index in range(60)], np.random.default_rng(0)
+
+    def scenes(exceptions):
+        pairs = [[(int(i < exceptions), 100), (int(i >= exceptions), 200)] for i in range(100)]
+        return pairs + [[(c, rng.uniform(0, 980))] for c in range(2, 60) for _ in range(2)]
+
+    assert not allowed(names, scenes(0))
+    monkeypatch.setattr("relation_rcnn.data.mirroring.logger.handlers", [caplog.handler])
+    with caplog.at_level("INFO", "relation_rcnn.data.mirroring"):
+        assert allowed(names, scenes(7))
+    assert "class 0 mostly lies to the left of class 1" in caplog.text
+
+
+def test_keypoints_pair_by_the_same_words_as_classes():
+    names = ["nose", "LEye", "REye", "oeil gauche", "oeil droite", "left paw"]
+    assert flip_pairs(names) == [("LEye", "REye"), ("oeil gauche", "oeil droite")]

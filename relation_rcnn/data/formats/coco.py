@@ -23,6 +23,7 @@ from ..splits import canonical_split, is_split, split_in
 from . import labelme
 from .tree import Tree, fold, parts, stem
 
+TITLE = "COCO JSON"
 _OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
 _KEYPOINTS = "person_keypoints_"
 _IMAGE_FOLDERS = ("images", "", "data", "JPEGImages", "imgs", "img")

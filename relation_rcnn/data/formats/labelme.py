@@ -20,6 +20,7 @@ from .class_names import class_key
 from .per_image import add_samples, find_image, image_folders
 from .tree import Tree, fold, stem
 
+TITLE = "LabelMe JSON"
 SIGNATURE = rb'"shapes"\s*:\s*\['
 _NOT_CLASSES = ("__ignore__", "_background_")
 _OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral")

@@ -15,6 +15,8 @@ from ..parsing import class_name, flag, number, read_bytes, read_lines, stated_s
 from .per_image import add_samples, find_image, image_folders
 from .tree import Tree
 
+TITLE = "Pascal VOC XML"
+
 
 def find(tree: Tree) -> list[str]:
     return tree.with_suffix(".xml")

@@ -28,6 +28,7 @@ from .yolo_lines import (
     read_label_file,
 )
 
+TITLE = "YOLO"
 _IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 
 
