@@ -3,8 +3,10 @@
 import atexit
 import ctypes
 import gc
+import io
 import os
 import platform
+import sys
 from functools import cache
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -12,6 +14,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 @cache
 def tune_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Importing PyTorch makes a million lasting objects, which the collector need not keep visiting.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -22,11 +22,12 @@ from ..checkpoints.settings import Settings
 from ..data import read_image
 from ..data.named_splits import Datasets
 from ..errors import InputError
-from ..inference.headroom import DETECTIONS, limits_of
+from ..inference.headroom import DETECTIONS
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
 from ..inference.overflow import watch_for_overflow
-from ..modeling.crowds import room_for
-from ..outputs.writing import numbered, partial_file, replace_keeping
+from ..modeling.crowds import limits_of, room_for
+from ..outputs.earlier import Earlier
+from ..outputs.writing import partial_file
 from ..paths import SAMPLE_IMAGE
 from .onnx_graph import OPSET, WholeDetector
 
@@ -61,13 +62,17 @@ def export(
         onnx.checker.check_model(graph)
         content = graph.SerializeToString()
         compared = _check(content, detector, image)
-    _write(content, output)
+    earlier = Earlier(output.parent)
+    with partial_file(output) as partial:
+        partial.write_bytes(content)
+        earlier.replace(output, partial)
     verdict = (
         f"It agrees with PyTorch on {compared} detections at {len(CHECK_SIZES)} other image sizes."
         if compared
         else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
     )
     logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+    earlier.report()
 
 
 def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:
@@ -85,15 +90,6 @@ def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:
             )
         compared += len(expected[0])
     return compared
-
-
-def _write(content: bytes, output: Path) -> None:
-    names = numbered(output.with_stem(f"{output.stem}.earlier"))
-    aside = next(path for path in names if not path.exists())
-    with partial_file(output) as partial:
-        partial.write_bytes(content)
-        if replace_keeping(partial, output, aside):
-            logger.warning("%s held another model, which is now %s.", output, aside)
 
 
 def _refuse_unexportable(cfg: CfgNode) -> None:

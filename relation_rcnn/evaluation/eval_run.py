@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from detectron2.utils import comm
@@ -16,10 +17,12 @@ from ..data.named_splits import Datasets, Split
 from ..errors import InputError
 from ..inference.detector import Detector
 from ..inference.onnx_backend import OnnxBackend
-from ..outputs.run_folder import earlier_run
-from .eval_folder import eval_folder, replacing_reports
+from ..modeling.crowds import crowd_limit
+from ..outputs.console import some_of
+from ..outputs.earlier import Earlier
+from ..outputs.run_folder import claimed, earlier_run, holds_run
 from .evaluator import Evaluator, score_detector, summary
-from .plots import report_names, write_reports
+from .plots import reports_in, write_reports
 
 logger = logging.getLogger(__name__)
 
@@ -57,15 +60,43 @@ def evaluate(
     cfg = detector.cfg
     logger.info("Weights: %s", weights or cfg.MODEL.WEIGHTS)
     output = Path(cfg.OUTPUT_DIR) / ("" if "OUTPUT_DIR" in parse_overrides(opts) else "eval")
-    output = eval_folder(output)
+    if holds_run(output):
+        output /= "eval"
     evaluators = [Evaluator(cfg, s, detector.class_names, trained=datasets.trained) for s in splits]
-    with replacing_reports(output, report_names(len(splits))):
+    with claimed(output):
         for evaluator in evaluators:
             results = score_detector(evaluator, detector, evaluator.split)
             logger.info("%s: %s", evaluator.split.label, summary(results))
         if comm.is_main_process():
-            write_reports(output, evaluators)
-            logger.info("Wrote results.json, the detections and the reports to %s", output)
+            _replace_reports(output, evaluators)
+    if is_exported(weights):
+        _name_crowds_past(cfg.TEST.DETECTIONS_PER_IMAGE, splits)
+
+
+def _replace_reports(output: Path, evaluators: list[Evaluator]) -> None:
+    earlier = Earlier(output)
+    with TemporaryDirectory(".partial", ".", output) as name:
+        staged = Path(name)
+        write_reports(staged, evaluators)
+        for path in reports_in(output):
+            if not (staged / path.name).exists():  # it would pass for this model's
+                earlier.set_aside(path)
+        for new in list(staged.iterdir()):
+            earlier.replace(output / new.name, new)
+    logger.info("Wrote results.json, the detections and the reports to %s", output)
+    earlier.report()
+
+
+def _name_crowds_past(limit: int, splits: Sequence[Split]) -> None:
+    """Warn of the images whose labels need more detections than an ONNX file can give."""
+    counts = {r["file_name"]: len(r["annotations"]) for split in splits for r in split.records}
+    needed = {name: crowd_limit(count) or count for name, count in counts.items()}
+    if past := [name for name, count in needed.items() if 0 <= limit < count]:
+        logger.warning(
+            "The ONNX file's fixed limit of %d detections is too low for %s, which may lower the "
+            "AP. Export it again with TEST.DETECTIONS_PER_IMAGE %d.",
+            *(limit, some_of(past), max(needed.values())),
+        )
 
 
 def names_for(checkpoint: Checkpoint | None, split: Split) -> list[str] | None:

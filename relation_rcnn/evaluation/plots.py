@@ -24,14 +24,11 @@ CURVES = "class_ap.png", "precision_recall.png"  # which need detections
 CONFUSION, PREDICTIONS = "confusion_matrix.png", "sample_predictions.jpg"
 
 
-def report_names(num_splits: int) -> list[str]:
-    """The files that `write_reports` writes or removes."""
-    return ["results.json", *_detection_files(num_splits), *CURVES, CONFUSION, PREDICTIONS]
-
-
-def _detection_files(num_splits: int) -> list[str]:
-    suffixes = ["", *(f"_{number}" for number in range(2, num_splits + 1))]
-    return [f"coco_instances_results{suffix}.json" for suffix in suffixes]
+def reports_in(folder: Path) -> list[Path]:
+    """The files in the folder that have the names of `write_reports`'s."""
+    detections = [f"coco_instances_results{end}.json" for end in ("", "_[0-9]", "_[0-9][0-9]")]
+    patterns = "results.json", *detections, *CURVES, CONFUSION, PREDICTIONS
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
 def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
@@ -39,8 +36,9 @@ def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
     results = {e.split.label: e.results | {"coverage": e.coverage} for e in evaluators}
     first = evaluators[0]
     write_json(output / "results.json", results if len(results) > 1 else results[first.split.label])
-    for evaluator, name in zip(evaluators, _detection_files(len(evaluators))):
-        with atomic_write(output / name) as file:
+    for number, evaluator in enumerate(evaluators, 1):
+        end = f"_{number}" if number > 1 else ""
+        with atomic_write(output / f"coco_instances_results{end}.json") as file:
             file.write(json.dumps(evaluator.coco_results()).encode())
     records, classes = first.split.records, first.split.classes
     found = {key: [d for d in ds if d["score"] >= SCORE] for key, ds in first.detections.items()}

@@ -1,13 +1,12 @@
-"""Raising a model's limits for the images that fill them, so that a crowd is found whole."""
+"""Which limits an image needs, by what it gave under lower ones, so that a crowd is found whole."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from detectron2.structures import Instances
 from torch import nn
 
-from ..modeling.crowds import DETECTION_LIMITS
+from ..modeling.crowds import DETECTION_LIMITS, THRESHOLDS, Limits, limits_of
 
 MAX_DETECTIONS, MAX_PROPOSALS = 5_000, 20_000
 MAX_MASK_BYTES = 4 * 2**30  # each mask has the image's size
@@ -16,8 +15,6 @@ GROWTH = 2.5  # a rerun has room for this many times the objects that were found
 LOWEST_CHANCE = 0.1  # lower scores are only an order
 
 DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
-# Where built modules keep their score threshold: ours, then stock ones.
-THRESHOLDS = ("score_threshold", "test_score_thresh")
 
 
 class Room(NamedTuple):
@@ -35,8 +32,6 @@ ROOMS = (
     Room("MODEL.RPN.PRE_NMS_TOPK_TEST", "pre_nms_topk", 4 * MAX_PROPOSALS, factor=2),
     Room("MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS", "candidates_per_class", 2_000),
 )
-ATTRIBUTES = (*THRESHOLDS, *DETECTION_LIMITS, *(room.attribute for room in ROOMS))
-Limits = dict[str, float]  # by attribute
 
 
 def proposals_needed(found: Instances) -> float:
@@ -85,38 +80,6 @@ class Headroom:
             if proposals_needed(found) > (most := max(self._usual[room.attribute], room.ceiling)):
                 return f"the limit of {most:,} for {room.key}"
         return None
-
-
-def limits_of(model: nn.Module) -> Limits:
-    """The model's limits and score threshold, as they are now."""
-    return {name: holder[key] for name, holder, key in _places(model, ATTRIBUTES)}
-
-
-@contextmanager
-def under(limits: Limits, model: nn.Module) -> Iterator[None]:
-    """Give the model these limits for a while."""
-    before = [(name, holder, key, holder[key]) for name, holder, key in _places(model, limits)]
-    try:
-        for name, holder, key, _ in before:
-            holder[key] = limits[name]
-        yield
-    finally:
-        for _, holder, key, value in before:
-            holder[key] = value
-
-
-def lower_threshold(model: nn.Module, score: float) -> None:
-    """Make sure that the model itself drops no detection that scores above this."""
-    for _, holder, key in _places(model, THRESHOLDS):
-        holder[key] = min(holder[key], score)
-
-
-def _places(model: nn.Module, names: Collection[str]) -> Iterator[tuple[str, dict[Any, Any], Any]]:
-    """Each of these attributes that a module has: its name, a dictionary and the key in that."""
-    for values in map(vars, model.modules()):
-        for name in values.keys() & names:
-            by_mode = isinstance(values[name], dict)  # the RPN's, whose key is `training`
-            yield (name, values[name], False) if by_mode else (name, values, name)
 
 
 def _most_detections(found: Instances) -> int:

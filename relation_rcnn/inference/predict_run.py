@@ -58,9 +58,8 @@ def predict(
 
     detector.backend.keep_all(threshold, detector.overridden)
     pictures = Pictures(detector, select, show_relations=show_relations, compare=compare)
-    inputs = [source.path for source in sources]
-    destinations = Destinations(output, inputs)
-    with destinations.writing(Path("detections.json"), inputs) as records:
+    destinations = Destinations(output, [source.path for source in sources])
+    with destinations.writing(Path("detections.json")) as records:
         with records.open("wb") as file:
             run = _Run(detector, pictures, destinations, file)
             stop = run.all_of(sources)
@@ -114,8 +113,7 @@ class _Run:
         )
         if files.renamed:
             logger.info("Results that got a number, as their name was taken: %d.", files.renamed)
-        if files.moved:
-            logger.info("The same inputs' earlier results are now in %s", files.earlier)
+        files.earlier.report()
         for limit, paths in self.limited.items():
             logger.warning("Objects may be missing in %s, at %s.", some_of(sorted(paths)), limit)
         if self.best_score and not self.detections:
@@ -139,7 +137,7 @@ class _Run:
             return None
 
         for source, name, content in filter(None, ahead(drawn, plans(), 4)) if sources else ():
-            with self._alone(source), self.destinations.writing(name, [source.path]) as path:
+            with self._alone(source), self.destinations.writing(name) as path:
                 path.write_bytes(content)
 
     def _video(self, source: Source) -> None:
@@ -157,8 +155,7 @@ class _Run:
                     for tag, draw in self.pictures.plan(image, found, fixed_size=True).items():
                         picture = draw()
                         if tag not in writers:
-                            tagged = name.with_stem(name.stem + tag)
-                            writing = self.destinations.writing(tagged, [source.path])
+                            writing = self.destinations.writing(name.with_stem(name.stem + tag))
                             writers[tag] = VideoWriter(files.enter_context(writing), video.rate)
                             files.callback(writers[tag].release)
                         writers[tag].write(picture)

@@ -14,7 +14,7 @@ import numpy as np
 from ..data import IMAGE_SUFFIXES
 from ..errors import InputError
 from ..outputs.console import some_of
-from ..outputs.containers import is_cut_short
+from ..outputs.containers import ends_inside_packet, is_cut_short, mp4_seconds
 from ..outputs.destinations import LIST, written_before
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ VIDEO_SUFFIXES = {
 } - {*IMAGE_SUFFIXES}
 MEDIA_SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}
 MAX_GAP = 1000  # frames in a row that cannot be decoded, after which a video has ended
+EMPTY_PACKET = 8  # bytes; a packet of no more than this only repeats the frame before it
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,27 +124,52 @@ class Video:
         self.rate = rate if 0 < rate < 1000 else 25.0
         self.length = int(count) if count > 0 else None
         self._read = self._lost = 0
+        self._time = self._step = 0.0  # seconds: the latest frame's, and the most between two
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
-        gap = 0  # OpenCV answers a damaged frame as it does the end, but can read on after it
-        try:
-            while gap <= (MAX_GAP if self._is_file else 0):
-                ok, frame = self._capture.read()
-                if ok:
-                    self._lost += gap
-                    self._read += 1
-                    yield self._read + self._lost - 1, frame
-                gap = 0 if ok else gap + 1
-        finally:
-            self._capture.release()
+        for gap, time, frame in _read_all(self._capture, MAX_GAP if self._is_file else 0):
+            self._lost += gap
+            self._read += 1
+            self._time, self._step = max(self._time, time), max(self._step, time - self._time)
+            yield self._read + self._lost - 1, frame
 
     def require_whole(self) -> None:
         """After the last frame, raise `InputError` if any could not be read."""
         if not self._read:
             raise InputError(f"{self._path} has no frame that can be read.")
-        has_all = self.length is not None and self._read >= self.length
-        cut = self._is_file and not has_all and is_cut_short(self._path)
-        if cut or self._lost:
-            count = f"{self._read} of {self.length}" if self.length else self._read
+        if not self._is_file:
+            return
+        short = self.length is None or self._read < self.length
+        cut = ends_inside_packet(self._path) or (short and is_cut_short(self._path))
+        if cut or self._lost or (short and self._lost_its_end()):
+            count = f"{self._read} of {self.length}" if short and self.length else self._read
             fault = "cut short" if cut else "damaged"
             raise InputError(f"{self._path} is {fault}: read {count} frames.")
+
+    def _lost_its_end(self) -> bool:
+        """Whether the file holds frames that should show after the last one that was read."""
+        if self.length and (seconds := mp4_seconds(self._path)):
+            trimmed = seconds * self.rate < self.length - 0.5  # it may then start within a frame
+            last = seconds - (2 if trimmed else 1) / self.rate
+        else:
+            stored = cv2.VideoCapture(str(self._path.absolute()))
+            stored.set(cv2.CAP_PROP_FORMAT, -1)  # packets, which are not decoded
+            times = [time for _, time, data in _read_all(stored) if data.size > EMPTY_PACKET]
+            last = max(times) if len(times) > self._read else 0
+        # An interlaced frame's second field comes half a step after it.
+        return last - self._time > 0.75 * (self._step or 1 / self.rate)
+
+
+def _read_all(
+    capture: cv2.VideoCapture, max_gap: int = MAX_GAP
+) -> Iterator[tuple[int, float, np.ndarray]]:
+    """For each frame: how many were lost just before it, its time in seconds, and the frame."""
+    gap = 0  # OpenCV answers a damaged frame as it does the end, but can read on after it
+    try:
+        while gap <= max_gap:
+            ok, frame = capture.read()
+            if ok:
+                yield gap, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, frame
+            gap = 0 if ok else gap + 1
+    finally:
+        capture.release()

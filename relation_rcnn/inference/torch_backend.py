@@ -18,8 +18,9 @@ from detectron2.structures import Boxes, Instances
 
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
+from ..modeling.crowds import limits_of, lower_threshold, under
 from ..speed import accelerate, autocast, choose_precision, fuse
-from .headroom import Headroom, limits_of, lower_threshold, under
+from .headroom import Headroom
 from .overflow import NotFinite, watch_for_overflow
 from .resizing import input_size
 

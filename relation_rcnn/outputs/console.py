@@ -79,7 +79,7 @@ def log_file(folder: Path) -> Iterator[None]:
     """Append the project's and Detectron2's messages to the folder's log.txt."""
     folder.mkdir(parents=True, exist_ok=True)
     name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
-    handler = _LogFile(folder / name, encoding="utf-8")
+    handler = _LogFile(folder / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s", "%m/%d %H:%M:%S"))
     with _handling(handler, "relation_rcnn", "detectron2"):
         yield

@@ -1,6 +1,5 @@
 """Writing files so that a crash leaves the old one or the new one, never half of one."""
 
-import filecmp
 import itertools
 import json
 import math
@@ -67,18 +66,6 @@ def numbered(path: Path) -> Iterator[Path]:
     """The path, and then NAME-2, NAME-3 and so on."""
     yield path
     yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-
-
-def replace_keeping(new: Path, path: Path, aside: Path) -> bool:
-    """Move `new` to `path`. Returns whether a different file was there, which is now at `aside`."""
-    differs = path.exists()
-    if differs and filecmp.cmp(new, path, shallow=False):
-        return False
-    if differs:
-        aside.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(aside)
-    new.replace(path)
-    return differs
 
 
 def encode_image(path: Path, image: np.ndarray) -> bytes:

@@ -3,7 +3,17 @@ import json
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from support import NARROW, STOCK, config, results_in, run, save_as_zoo, seeded_model, write_shapes
+from support import (
+    NARROW,
+    ROOT,
+    STOCK,
+    config,
+    results_in,
+    run,
+    save_as_zoo,
+    seeded_model,
+    write_shapes,
+)
 
 from relation_rcnn.evaluation.plots import confusion_matrix
 
@@ -66,15 +76,20 @@ def test_eval_says_what_it_scored_and_pycocotools_agrees(trained, tmp_path):
     assert ap(tmp_path) == 0 and [found["score"] for found in nothing.anns.values()] == [0]
 
 
-def test_eval_replaces_only_its_own_files(trained, shapes, tmp_path, capsys):
-    flags = "eval", "--data", shapes, "--weights", trained / "model_final.pth", "--output", tmp_path
-    assert run(*flags) == run(*flags) == 0
-    (tmp_path / "results.json").write_text("mine")
-    assert run(*flags) == 1
-    assert "results.json would be replaced" in capsys.readouterr().err
+def test_eval_keeps_what_it_replaces(tmp_path, capsys):
+    stored = ROOT / "tests/checkpoints/format_1"
+    flags = "eval", "--data", stored / "data", "--weights", stored / "model.pth", "--output"
+    older = ["coco_instances_results_2.json", "results.json"]
+    for name in older:
+        (tmp_path / name).write_text("older")
+    assert run(*flags, tmp_path) == run(*flags, tmp_path) == 0
+    kept = {path.name: path.read_text() for path in tmp_path.glob("earlier/*/*")}
+    assert kept == dict.fromkeys(older, "older") and ap(tmp_path) > 0
+    assert capsys.readouterr().out.count(f"now in {tmp_path / 'earlier/run'}") == 1
     (tmp_path / "upgrade.json").write_text("{}")
-    assert run(*flags) == 0
-    assert (tmp_path / "results.json").read_text() == "mine" and ap(tmp_path / "eval") > 30
+    (tmp_path / "results.json").write_text("the upgrade's")
+    assert run(*flags, tmp_path) == 0
+    assert (tmp_path / "results.json").read_text() == "the upgrade's" and ap(tmp_path / "eval") > 0
 
 
 def test_eval_maps_nameless_weights_as_detectron2_does(tmp_path, capsys):

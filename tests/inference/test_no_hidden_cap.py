@@ -65,20 +65,24 @@ def test_an_onnx_file_says_what_its_fixed_settings_drop(tmp_path, capsys):
     model.write_text("older")
     limit = {"TEST.DETECTIONS_PER_IMAGE": 1}
     assert run("export", "--weights", STORED / "model.pth", "--output", model, limit) == 0
-    assert "m.earlier.onnx" in capsys.readouterr().out
-    assert (tmp_path / "m.earlier.onnx").read_text() == "older"
+    assert str(tmp_path / "earlier/run") in capsys.readouterr().out
+    assert (tmp_path / "earlier/run/m.onnx").read_text() == "older"
     assert len(predicted(tmp_path, crowd(1), "--confidence-threshold", 0, weights=model)) == 1
     said = capsys.readouterr().out
     assert "fixed limit of 1 detections" in said and "drops scores under 0.05" in said
+    assert run("eval", "--data", STORED / "data", "--weights", model, "--output", tmp_path) == 0
+    assert "fixed limit of 1 detections is too low for" in capsys.readouterr().out
 
 
-def test_a_model_that_was_trained_on_crowds_keeps_room_for_them(tmp_path):
+def test_a_model_that_was_trained_on_crowds_keeps_room_for_them(tmp_path, capsys):
     settings = UNRESIZED | {"TEST.DETECTIONS_PER_CROWDED_IMAGE": 300}
     flags = "--weights", STORED / "model.pth", "--output", tmp_path / "m.onnx"
     assert run("export", *flags, settings) == 0
     image = np.tile(crowd(1), (6, 6, 1))
     for detector in Detector(tmp_path / "m.onnx"), Detector(flags[1], opts=words(settings)):
         assert len(detector(image)["instances"]) > 100
+    assert len(predicted(tmp_path, crowd(4), weights=tmp_path / "m.onnx")) > 20
+    assert "may be missing" not in capsys.readouterr().out
 
 
 def scaled(path, settings, factors):

@@ -1,9 +1,11 @@
 """Whatever goes wrong, `predict` says so and keeps what it has, and what was there before."""
 
+import io
 import json
 import random
 import resource
 import shutil
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch
 from support import ROOT, run
 
 from relation_rcnn.cli.common import guarded
+from relation_rcnn.cli.tuning import tune_process
 from relation_rcnn.outputs.writing import atomic_write
 
 STORED = ROOT / "tests/checkpoints/format_1"
@@ -57,7 +60,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_other_inputs_and_mistyped_names_leave_earlier_results_in_place(tmp_path):
+def test_the_newest_result_takes_the_name_and_a_mistyped_input_moves_nothing(tmp_path, capsys):
     out = tmp_path / "out"
     days = [shapes_at(tmp_path / f"day{day}/a.png", day).parent for day in (1, 2)]
     assert predict(days[0], "--output", out) == 0
@@ -65,9 +68,22 @@ def test_other_inputs_and_mistyped_names_leave_earlier_results_in_place(tmp_path
     assert predict(tmp_path / "dya1", "--output", out) == 1
     assert predict(days[0], "--output", out) == 0
     assert contents(out) == first
+    shapes_at(days[0] / "b.png")
+    assert predict(days[0], "--output", out) == 0
+    assert detected(out) == {("a.png", None), ("b.png", None)}
+    assert detected(out / "earlier/run") == {("a.png", None)}
+    assert f"replaced: 1. They are now in {out / 'earlier/run'}" in capsys.readouterr().out
     assert predict(days[1], "--output", out) == 0
-    assert first.items() < contents(out).items()
-    assert "day2" in (out / "detections-2.json").read_text() and (out / "a-2.png").exists()
+    assert "day2" in (out / "detections.json").read_text()
+    assert (out / "earlier/run-2/a.png").read_bytes() == first[out / "a.png"]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    printed = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed, "cp1252"))
+    tune_process.cache_clear()
+    assert predict(STORED / "data/0.png", "--output", tmp_path / "猫") == 0
+    assert rb"\u732b" in printed.getvalue()
 
 
 def test_a_new_result_of_the_same_inputs_moves_the_old_one_aside(tmp_path):
@@ -141,6 +157,37 @@ def test_the_frames_after_a_damaged_one_are_read(tmp_path, capsys):
     assert predict(video, "--output", tmp_path / "out") == 1
     assert "is damaged: read 5 of 6 frames" in capsys.readouterr().out
     assert {frame for _, frame in detected(tmp_path / "out")} == {0, 1, 3, 4, 5}
+
+
+@pytest.mark.parametrize("name", ["v.avi", "v.mkv", "v.mov"])
+def test_damaged_frames_at_the_end_count_as_lost(tmp_path, capsys, name):
+    video = write_video(tmp_path / name, "MJPG")
+    content = bytearray(video.read_bytes())
+    start, end = content.rindex(b"\xff\xd8\xff"), content.rindex(b"\xff\xd9")
+    content[start:end] = b"U" * (end - start)
+    video.write_bytes(content)
+    assert predict(video, "--output", tmp_path / "out") == 1
+    assert "is damaged: read 5 of 6 frames" in capsys.readouterr().out
+
+
+def test_a_video_that_was_trimmed_without_encoding_passes(tmp_path):
+    video = write_video(tmp_path / "v.mp4", "mp4v")
+    content = bytearray(video.read_bytes())
+    for box, offset in (b"tkhd", 24), (b"elst", 12):  # their durations, in milliseconds
+        start = content.rindex(box) + offset
+        content[start : start + 4] = (300).to_bytes(4, "big")
+    video.write_bytes(content)
+    assert predict(video, "--output", tmp_path / "out") == 0
+    assert {frame for _, frame in detected(tmp_path / "out")} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("name", ["v.ts", "v.m2ts"])
+def test_a_stream_that_ends_inside_a_packet_is_cut_short(tmp_path, capsys, name):
+    video = write_video(tmp_path / name, "mpg2", 25)
+    (tmp_path / f"cut-{name}").write_bytes(video.read_bytes()[: video.stat().st_size // 2 | 1])
+    assert predict(tmp_path, "--output", tmp_path / "out") == 1
+    said = capsys.readouterr()
+    assert f"cut-{name} is cut short" in said.out and "1 of 2 inputs" in said.err
 
 
 def test_a_picture_that_cannot_be_written_loses_no_detections(tmp_path, capsys):
