@@ -23,7 +23,7 @@ from ..inference.detector import Detector
 from ..inference.torch_backend import TorchBackend
 from ..modeling.crowds import STOCK_LIMIT, crowd_limit, room_for
 from ..outputs.console import progress
-from .coverage import coverage, in_own_ids
+from .coverage import coverage, ground_truth, in_own_ids
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +98,10 @@ class Evaluator(COCOEvaluator):
     def coco_results(self) -> list[dict[str, Any]]:
         """The detections that were last scored, as pycocotools loads them."""
         return in_own_ids(self.split, self._data_classes, self.detections)
+
+    def coco_ground_truth(self) -> dict[str, Any]:
+        """The labels that are scored, with the ids of `coco_results`."""
+        return ground_truth(self.split, self._data_classes, self._metadata.json_file)
 
     def _eval_predictions(self, predictions: list[dict[str, Any]], img_ids: Any = None) -> None:
         self.detections = {

@@ -22,24 +22,26 @@ SCORE, IOU = 0.5, 0.5  # for the confusion matrix and the samples
 SAMPLES, SAMPLE_SIDE = 9, 520
 CURVES = "class_ap.png", "precision_recall.png"  # which need detections
 CONFUSION, PREDICTIONS = "confusion_matrix.png", "sample_predictions.jpg"
+COCO_FILES = "coco_instances_results", "coco_ground_truth"  # a second split's end in _2
 
 
 def reports_in(folder: Path) -> list[Path]:
     """The files in the folder that have the names of `write_reports`'s."""
-    detections = [f"coco_instances_results{end}.json" for end in ("", "_[0-9]", "_[0-9][0-9]")]
-    patterns = "results.json", *detections, *CURVES, CONFUSION, PREDICTIONS
+    coco = [f"{stem}{end}.json" for stem in COCO_FILES for end in ("", "_[0-9]", "_[0-9][0-9]")]
+    patterns = "results.json", *coco, *CURVES, CONFUSION, PREDICTIONS
     return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
 def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
-    """results.json and the detections for every split, and pictures for the first."""
+    """results.json, the detections and the labels for every split, and pictures for the first."""
     results = {e.split.label: e.results | {"coverage": e.coverage} for e in evaluators}
     first = evaluators[0]
     write_json(output / "results.json", results if len(results) > 1 else results[first.split.label])
     for number, evaluator in enumerate(evaluators, 1):
         end = f"_{number}" if number > 1 else ""
-        with atomic_write(output / f"coco_instances_results{end}.json") as file:
-            file.write(json.dumps(evaluator.coco_results()).encode())
+        for stem, make in zip(COCO_FILES, (evaluator.coco_results, evaluator.coco_ground_truth)):
+            with atomic_write(output / f"{stem}{end}.json") as file:
+                file.write(json.dumps(make()).encode())
     records, classes = first.split.records, first.split.classes
     found = {key: [d for d in ds if d["score"] >= SCORE] for key, ds in first.detections.items()}
     matrix = confusion_matrix(records, found, len(classes))

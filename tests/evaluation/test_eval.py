@@ -86,6 +86,10 @@ def test_eval_keeps_what_it_replaces(tmp_path, capsys):
     kept = {path.name: path.read_text() for path in tmp_path.glob("earlier/*/*")}
     assert kept == dict.fromkeys(older, "older") and ap(tmp_path) > 0
     assert capsys.readouterr().out.count(f"now in {tmp_path / 'earlier/run'}") == 1
+    truth = COCO(tmp_path / "coco_ground_truth.json")
+    scorer = COCOeval(truth, truth.loadRes(str(tmp_path / "coco_instances_results.json")), "bbox")
+    scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+    assert ap(tmp_path) == pytest.approx(100 * scorer.stats[0])
     (tmp_path / "upgrade.json").write_text("{}")
     (tmp_path / "results.json").write_text("the upgrade's")
     assert run(*flags, tmp_path) == 0
