@@ -42,13 +42,19 @@ def crop_pixels(image: Tensor, corner: Tensor, boxes: Tensor, side: int) -> Tens
     """
     levels = [image]
     for _ in range(PIXEL_LEVELS - 1):
-        levels.append(F.avg_pool2d(levels[-1], 2, ceil_mode=True))
+        levels.append(_halved(levels[-1]))
     crops = crop_maps(levels, [2**level for level in range(PIXEL_LEVELS)], boxes, side)
     crops = crops - crops.mean(dim=(2, 3), keepdim=True)
     contrast = (crops.square().mean(dim=(1, 2, 3), keepdim=True) + MIN_CONTRAST**2).sqrt()
     points = _sample_points(boxes, side)
     inside = ((points >= 0) & (points <= corner[:, None])).to(crops.dtype)
     return crops * (inside[:, None, 0, None] * inside[:, None, 1, :, None] / contrast)
+
+
+def _halved(image: Tensor) -> Tensor:
+    """As `avg_pool2d(image, 2)`, which on a CPU takes eight times as long for three channels."""
+    rows = image[:, :, :-1:2] + image[:, :, 1::2]
+    return (rows[..., :-1:2] + rows[..., 1::2]).mul_(0.25)
 
 
 def _sample_points(boxes: Tensor, side: int) -> Tensor:
