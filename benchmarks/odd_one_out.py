@@ -4,15 +4,75 @@ Each image has five discs. Four share a colour and are "common", and the fifth i
 are drawn anew for each image, so no disc alone says which it is.
 """
 
+import argparse
+import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
+from torch import Tensor
+
+from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.cli.tuning import tune_process
+from relation_rcnn.layers import RelationModule
+from relation_rcnn.layers.contrast import Contrast
+from relation_rcnn.layers.tiled.factors import BoxPairs
+from relation_rcnn.modeling import RelationBoxHead
+from relation_rcnn.paths import TINY
+from relation_rcnn.training.train_run import train
 
 from .splits import write_split
+from .timing import header, row
 
 SIDE, CELLS, DISCS = 224, 4, 5
 CLASSES = ["common", "odd"]
+RECIPE = {
+    "MODEL.WEIGHTS": "",
+    "MODEL.REFINER.ENABLED": False,
+    "MODEL.POSTPROCESSOR.NAME": "NMS",
+    "MODEL.RPN.POST_NMS_TOPK_TRAIN": 64,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 64,
+    "INPUT.MIN_SIZE_TRAIN": (SIDE, SIDE),
+    "INPUT.MIN_SIZE_TEST": SIDE,
+    "INPUT.TRAIN_WINDOW": 0,
+    "SOLVER.MAX_ITER": 500,
+    "TEST.EVAL_PERIOD": 0,
+}
+HEADS: dict[str, dict[str, Any]] = {
+    "A stock head": {"MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead"},
+    "The paper's relation modules alone": {"MODEL.RELATION.CONTRAST": False},
+    "The default head, each proposal seeing only itself": {
+        "MODEL.ROI_BOX_HEAD.NAME": "UnrelatedBoxHead"
+    },
+    "The default head": {},
+}
+
+
+class _UnrelatedModule(RelationModule):
+    def forward(self, features: Tensor, boxes: Any, attention_mask: Any = None) -> Tensor:
+        others = ~torch.eye(len(features), dtype=torch.bool, device=features.device)
+        return super().forward(features, BoxPairs(boxes.boxes), others)
+
+
+class _UnrelatedContrast(Contrast):
+    def differences(self, features: Tensor, appearance: Tensor, num_keys: int | None) -> Tensor:
+        return self.value(F.layer_norm(appearance, appearance.shape[1:]))
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class UnrelatedBoxHead(RelationBoxHead):
+    """The control: the default head's layers, with nothing passing between proposals."""
+
+    def forward(self, x: Tensor, boxes: list[Tensor], num_keys: Sequence[int | None]) -> Tensor:
+        swaps = {RelationModule: _UnrelatedModule, Contrast: _UnrelatedContrast}
+        for module in self.modules():
+            module.__class__ = swaps.get(type(module), type(module))
+        return super().forward(x, boxes, num_keys)
 
 
 def write_dataset(root: Path, sizes: dict[str, int]) -> Path:
@@ -32,7 +92,7 @@ def write_dataset(root: Path, sizes: dict[str, int]) -> Path:
     return root
 
 
-def _discs(rng: np.random.Generator) -> tuple[np.ndarray, list[dict]]:
+def _discs(rng: np.random.Generator) -> tuple[np.ndarray, list[dict[str, Any]]]:
     image, labels = np.full((SIDE, SIDE, 3), 40, np.uint8), []
     hues = (rng.integers(180) + np.array([0, rng.integers(45, 136)])) % 180
     hsv = np.array([[[hue, 220, 230] for hue in hues]], np.uint8)
@@ -44,3 +104,22 @@ def _discs(rng: np.random.Generator) -> tuple[np.ndarray, list[dict]]:
         box = [x - radius, y - radius, 2 * radius + 1, 2 * radius + 1]
         labels.append({"bbox": box, "category_id": int(odd), "iscrowd": 0})
     return image, labels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("output/odd_one_out"))
+    output = parser.parse_args().output
+    tune_process()
+    data, results = write_dataset(output / "data", {"train": 400, "val": 100}), {}
+    for index, (title, head) in enumerate(HEADS.items()):
+        run = {"DATASETS.ROOT": data, "OUTPUT_DIR": output / str(index)}
+        train(TINY, None, as_opts(RECIPE | head | run), resume=True)
+        results[title] = json.loads((output / str(index) / "results.json").read_text())["bbox"]
+    header("Box head", "AP50", "AP")
+    for title, result in results.items():
+        row(title, f"{result['AP50']:.1f}", f"{result['AP']:.1f}")
+
+
+if __name__ == "__main__":
+    main()

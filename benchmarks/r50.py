@@ -1,4 +1,4 @@
-"""Train the benchmarks' R50-FPN on voc5: python -m benchmarks.r50 --data DIR
+"""Train the benchmarks' R50-FPN, and upgrade it: python -m benchmarks.r50 --data DIR
 
 The model zoo is not needed. The ResNet-50 is that of facebook/detr-resnet-50, from huggingface.co.
 """
@@ -10,7 +10,7 @@ from .detectors import parse_arguments
 
 def main() -> None:
     with messages():
-        print(parse_arguments(__doc__).checkpoint("voc5", "r50"))
+        print(parse_arguments(__doc__).checkpoint("voc5", "r50+upgrade"))
 
 
 if __name__ == "__main__":

@@ -26,17 +26,18 @@ from relation_rcnn.data.named_splits import Datasets
 from relation_rcnn.deployment.export_run import export
 from relation_rcnn.inference.predict_run import predict
 from relation_rcnn.inference.sources import find_sources
+from relation_rcnn.inference.torch_backend import TorchBackend
 from relation_rcnn.layers import DuplicateRemoval, RelationModule
 from relation_rcnn.layers.geometry import relative_embedding
 from relation_rcnn.modeling import LearnedNMS, SoftNMS
-from relation_rcnn.paths import FPN, TINY
+from relation_rcnn.paths import TINY
 from relation_rcnn.speed import autocast, choose_precision
 from relation_rcnn.training.trainer import Trainer
 from relation_rcnn.training.training_data import TrainingData
 
 from . import authors, crowds, subjects
 from .subjects import STOCK, config
-from .timing import DEVICE, Cost, hardware, header, race, row
+from .timing import DEVICE, Cost, hardware, header, now, race, row
 
 
 def report(what: str, baseline: Cost, ours: Cost, *, per: int = 1) -> None:
@@ -87,7 +88,7 @@ def tuned_stock(cfg: CfgNode) -> Callable[[np.ndarray], object]:
     return autocast(torch.device(DEVICE), choose_precision(cfg))(predictor)
 
 
-def inference(name: str, file: str, weights: str | None, files: list[str]) -> None:
+def inference(name: str, file: str | None, weights: str | None, files: list[str]) -> None:
     images, stock_cfg = [read_image(path) for path in files], config(file, weights, STOCK)
     stock = DefaultPredictor(stock_cfg)
     contenders: dict[str, Callable[[np.ndarray], object]] = {
@@ -102,6 +103,19 @@ def inference(name: str, file: str, weights: str | None, files: list[str]) -> No
         pair = {"stock": stock, "other": other}
         costs = race({k: partial(lambda p: [p(i) for i in images], p) for k, p in pair.items()})
         report(what, *costs.values(), per=len(images))
+    share = refiner_share(Detector(weights, file), images)
+    row(f"The refiner's share of `Detector`'s time, {name}", "", "", f"{share:.0%}", "", "")
+
+
+def refiner_share(detector: Detector, images: list[np.ndarray]) -> float:
+    assert isinstance(detector.backend, TorchBackend)
+    refiner, spent = detector.backend.model.roi_heads.refiner, []
+    detector(images)
+    refiner.register_forward_pre_hook(lambda *_: spent.append(-now()))
+    refiner.register_forward_hook(lambda *_: spent.append(now()))
+    start = now()
+    detector(3 * images)
+    return sum(spent) / (now() - start)
 
 
 def exported(files: list[str], scratch: Path) -> None:
@@ -113,7 +127,9 @@ def exported(files: list[str], scratch: Path) -> None:
     report(what, costs["0"], costs["1"]._replace(mb=math.nan), per=len(images))
 
 
-def folder(name: str, file: str, weights: str | None, files: list[str], scratch: Path) -> None:
+def folder(
+    name: str, file: str | None, weights: str | None, files: list[str], scratch: Path
+) -> None:
     stock, detector = DefaultPredictor(config(file, weights, STOCK)), Detector(weights, file)
     stock.model.roi_heads.box_predictor.test_score_thresh = 0.5  # as its demo sets it
 
@@ -131,7 +147,7 @@ def folder(name: str, file: str, weights: str | None, files: list[str], scratch:
     report(f"`predict` on a folder, {name}, against the demo loop", *costs.values(), per=len(files))
 
 
-def training(name: str, file: str, weights: str | None, data: Path, scratch: Path) -> None:
+def training(name: str, file: str | None, weights: str | None, data: Path, scratch: Path) -> None:
     shared = {"DATASETS.ROOT": str(data), "OUTPUT_DIR": str(scratch), "SOLVER.IMS_PER_BATCH": 2}
     cfg = config(file, weights, shared | {"DATALOADER.NUM_WORKERS": 0})
     splits = Datasets(cfg).train()
@@ -158,7 +174,7 @@ def main() -> None:
         "parts", nargs="*", help="layers, inference, folder, training, onnx; default: all"
     )
     parser.add_argument("--data", type=Path, help="a dataset; default: generated images")
-    parser.add_argument("--r50-weights", help="trained R50-FPN weights; default: seeded ones")
+    parser.add_argument("--r50-weights", help="from benchmarks.r50; without them, no R50 rows")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -172,8 +188,11 @@ def main() -> None:
         data = args.data or crowds.write_dataset(scratch / "data", {"train": 4, "val": 24}, (3, 10))
         records = Datasets(config(TINY, None, {"DATASETS.ROOT": str(data)})).test()[0].records
         files = [record["file_name"] for record in records]
-        r50 = args.r50_weights or subjects.stand_in_r50(read_image(files[0]), scratch / "r50.pth")
-        for title, file, weights, count in ("R50-FPN", FPN, r50, 3), ("tiny", TINY, None, 24):
+        models: list[tuple[str, str | None, str | None, int]] = [("tiny", TINY, None, 24)]
+        if args.r50_weights:
+            r50 = subjects.with_every_part(args.r50_weights, scratch / "r50.pth")
+            models.insert(0, ("R50-FPN", None, r50, 3))
+        for title, file, weights, count in models:
             if "inference" in parts:
                 inference(title, file, weights, files[:count])
             if "folder" in parts:

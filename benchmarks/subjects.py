@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import build_model
 from torch import Tensor
 
-from relation_rcnn.checkpoints.format import COCO_CLASSES, write_checkpoint
+from relation_rcnn.checkpoints.building import load_model
+from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
 from relation_rcnn.checkpoints.merging import as_opts
 from relation_rcnn.checkpoints.settings import Settings
-from relation_rcnn.inference.torch_backend import TorchBackend
 from relation_rcnn.layers.predictions import Predictions
-from relation_rcnn.modeling.roi_heads import predict_boxes
 from relation_rcnn.paths import FPN
 
 from .timing import DEVICE
@@ -27,34 +24,23 @@ STOCK: dict[str, Any] = {
 }
 
 
-def config(file: str, weights: str | None, settings: dict[str, Any]) -> CfgNode:
+def config(file: str | None, weights: str | None, settings: dict[str, Any]) -> CfgNode:
     return Settings.for_weights(file, weights, as_opts(settings)).cfg
 
 
-def stand_in_r50(image: np.ndarray, path: Path) -> str:
-    """Seeded R50-FPN weights that leave 1,000 candidates on `image`: learned NMS's full budget."""
-    cfg = config(FPN, None, {"MODEL.WEIGHTS": ""})
-    torch.manual_seed(0)
-    model = build_model(cfg)
+def with_every_part(upgraded_r50: str, path: Path) -> str:
+    """The upgraded R50-FPN under relation_fpn.yaml, which adds the relation head and 800 px."""
+    trained = read_checkpoint(upgraded_r50)
+    keys = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1", "INPUT.FORMAT"
+    settings = Settings.for_weights(
+        FPN, upgraded_r50, as_opts({k: trained.stored(k) for k in keys})
+    )
+    cfg, model, names = load_model(settings)
     weights = model.state_dict()
-    weights["backbone.bottom_up.stem.conv1.norm.weight"].fill_(0.02)
     for name, value in weights.items():
-        if name.endswith("conv3.norm.weight"):
-            value.fill_(0.2)
-        elif "box_head" in name and name.endswith("value.weight"):
-            value.normal_(std=0.01)  # a module that is still the identity would be skipped
-    weights["roi_heads.box_predictor.cls_score.weight"].normal_(std=0.1)
-    weights = {name: value.clone() for name, value in weights.items()}
-    backend = TorchBackend(cfg, model)
-    with backend.context():
-        scores = predict_boxes(model, backend.prepare(image)).scores
-    odds = scores / (1 - scores.sum(dim=1, keepdim=True)).clamp(min=1e-30)
-    shifts = torch.linspace(0, 40, 400)
-    for shift in shifts:  # raise the background's logit until that many are left
-        if (odds / (shift.exp() + odds.sum(dim=1, keepdim=True)) > 0.01).sum() <= 1100:
-            break
-    weights["roi_heads.box_predictor.cls_score.bias"][-1] = shift
-    write_checkpoint(path, weights, cfg, COCO_CLASSES)
+        if ".relations." in name and name.endswith("value.weight"):
+            value.fill_(1e-9)  # it changes no detection, but a module at zero would be skipped
+    write_checkpoint(path, weights, cfg, names)
     return str(path)
 
 

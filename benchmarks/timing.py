@@ -18,16 +18,21 @@ class Cost(NamedTuple):
     mb: float  # the peak of the tensors that the call allocates
 
 
+def now() -> float:
+    """The time in seconds, once the GPU has finished."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def race(contenders: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, Cost]:
     """Each contender's median time and peak memory, after a round of warming up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
-            start = time.perf_counter()
+            start = now()
             run()
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
-            times[name].append(1000 * (time.perf_counter() - start))
+            times[name].append(1000 * (now() - start))
     return {
         name: Cost(statistics.median(times[name][1:]), peak_bytes(run) / 1e6)
         for name, run in contenders.items()

@@ -35,6 +35,7 @@ roi_heads = L(RelationROIHeads)(
         conv_dims=[],
         fc_dims=[1024, 1024],
         num_modules=[1, 1],
+        contrast=True,
     ),
     postprocessor=L(LearnedNMS)(feature_dim=1024),
     box_predictor=L(FastRCNNOutputLayers)(
