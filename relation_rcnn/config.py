@@ -69,7 +69,7 @@ def add_relation_config(cfg: CfgNode) -> None:
 
     cfg.DATASETS.ROOT = ""  # a dataset's folder; TRAIN and TEST then name its splits
     cfg.DATASETS.FORMAT = ""  # "coco", "yolo", "voc" or "labelme"; empty to detect it
-    cfg.DATASETS.HOLD_OUT = "stable"  # or "shuffled": how a missing validation split is made
+    cfg.DATASETS.HOLD_OUT = "stable"  # or "shuffled", "none": how a missing val split is made
 
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0

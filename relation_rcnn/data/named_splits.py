@@ -99,14 +99,18 @@ class Datasets:
     def test(self, name: str | None = None) -> list[Split]:
         return [self._split(name)] if name else self._splits(self._cfg.DATASETS.TEST, "val")
 
+    def restore_split(self) -> None:
+        """For weights of format 1, hold out again all that their own automatic split held out."""
+        if self._root and self._root.held_out and INFERRED in self.trained:
+            self._hold_out_untrained(self._root)
+
     def to_score(self, name: str | None = None) -> list[Split]:
         """As `test`, but never empty: a dataset of one split is scored on that.
 
         Data with no validation split of its own is scored on all that the model was not trained on.
         """
+        self.restore_split()
         root = self._root
-        if root and root.held_out and INFERRED in self.trained:
-            self._hold_out_untrained(root)
         named = name or any(name not in DatasetCatalog for name in self._cfg.DATASETS.TEST)
         has_val = root and "val" in root.splits and not root.held_out
         if root and "train" in root.splits and not (named or has_val):

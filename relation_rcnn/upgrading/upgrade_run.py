@@ -57,6 +57,7 @@ def _upgrade(
     settings: Settings, class_names: list[str] | None, steps: int | None, output: Path
 ) -> None:
     datasets = open_datasets(settings)
+    datasets.restore_split()
     train, validation = datasets.train(boxes_only=True), datasets.test()
     if not validation or not validation[0].objects:
         raise InputError("upgrade needs labelled validation images, to show that it gains.")
