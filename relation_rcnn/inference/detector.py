@@ -71,7 +71,10 @@ class Detector:
         *,
         opts: Sequence[Any] = (),
         class_names: Sequence[str] | None = None,
+        threshold: float | None = None,
+        tile: int | bool | None = None,
     ) -> None:
+        self.threshold, self.tile = threshold, int(tile or 0)
         weights, config_file = (fspath(path) if path else None for path in (weights, config_file))
         if weights and is_exported(weights):
             self.backend = exported = OnnxBackend.from_file(weights)
@@ -89,10 +92,19 @@ class Detector:
             self.backend.keep_all(self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
 
     @classmethod
-    def from_model(cls, cfg: CfgNode, model: nn.Module, class_names: list[str]) -> "Detector":
+    def from_model(
+        cls,
+        cfg: CfgNode,
+        model: nn.Module,
+        class_names: list[str],
+        *,
+        threshold: float | None = None,
+        tile: int | bool | None = None,
+    ) -> "Detector":
         """A detector over a model in memory, which cannot be trained or saved afterwards."""
         detector = cls.__new__(cls)
         detector.cfg, detector.class_names = cfg, class_names
+        detector.threshold, detector.tile = threshold, int(tile or 0)
         detector.backend = TorchBackend(cfg, model)
         return detector
 
