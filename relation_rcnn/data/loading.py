@@ -2,7 +2,9 @@
 
 import os
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from .dataset import Dataset, Labels, Record
@@ -17,6 +19,7 @@ from .splits import HOLD_OUT_RULES, arrange, is_split
 
 FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
+_LONGEST_CHECK = timedelta(days=1)  # that other processes wait for
 
 
 def load_dataset(
@@ -47,6 +50,31 @@ def load_dataset(
         title = f"the dataset has fatal defects. {dataset.notes[0]}"
         raise InputError("\n".join([title, *lines]))
     return dataset
+
+
+def load_dataset_together(path: str, format: str | None = None, **options: Any) -> Dataset:
+    """As `load_dataset`, for all of a run's processes to call at once.
+
+    The first process of each machine reads and checks the data, and sends the others its result.
+    """
+    import torch.distributed as dist  # `check` needs neither PyTorch nor Detectron2
+    from detectron2.utils import comm
+
+    if comm._LOCAL_PROCESS_GROUP is None or comm.get_local_size() == 1:
+        return load_dataset(path, format, **options)
+    group, _ = dist.new_subgroups(comm.get_local_size(), timeout=_LONGEST_CHECK, backend="gloo")
+    result: list[Any] = [None]
+    if comm.get_local_rank() == 0:
+        try:
+            result[0] = load_dataset(path, format, **options)
+        except OSError as error:
+            result[0] = error
+        except InputError as error:
+            result[0] = InputError(str(error))  # a subclass may not survive pickling
+    dist.broadcast_object_list(result, comm.get_rank() - comm.get_local_rank(), group)
+    if isinstance(result[0], Exception):
+        raise result[0]
+    return result[0]
 
 
 def inspect_dataset(

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .constants import constant
+
 CONTEXT = 1.5  # a crop's side over its box's
 PIXEL_LEVELS = 4
 MIN_CONTRAST = 4.0  # grey levels; flatter crops are not stretched further
@@ -16,18 +18,18 @@ def crop_maps(maps: list[Tensor], strides: list[int], boxes: Tensor, side: int) 
     """(R, C, S, S), each from the coarsest of the `maps` (1, C, H, W) that resolves its samples."""
     points = _sample_points(boxes, side)
     spacing = (points[:, :, 1] - points[:, :, 0]).prod(dim=1).sqrt()
-    scales = boxes.new_tensor(strides)
+    scales = constant(strides, boxes)
     level = (spacing[:, None] >= scales[1:]).long().sum(dim=1)
 
     # The maps lie one below the other, and each box's samples are clamped to its own map.
-    extents = torch.stack([_extent(m) for m in maps]).to(boxes)
+    extents = torch.stack([_extent(m, boxes) for m in maps])
     heights = extents[:, 1]
     origins = torch.stack([0 * heights, heights.cumsum(0) - heights], dim=1)
     width = maps[0].shape[3]
     stacked = torch.cat([F.pad(m.float(), [0, width - m.shape[3]]) for m in maps], dim=2)
     points = (points / scales[level, None, None]).clamp(min=0.5)
     points = points.minimum(extents[level, :, None] - 0.5) + origins[level, :, None]
-    x, y = (2 * points / _extent(stacked).to(boxes)[:, None] - 1).unbind(dim=1)
+    x, y = (2 * points / _extent(stacked, boxes)[:, None] - 1).unbind(dim=1)
     grid = torch.stack([x[:, None].expand(-1, side, -1), y[..., None].expand(-1, -1, side)], dim=3)
     crops = F.grid_sample(stacked, grid.flatten(0, 1)[None], align_corners=False)
     return crops.reshape(maps[0].shape[1], -1, side, side).transpose(0, 1)
@@ -64,6 +66,6 @@ def _sample_points(boxes: Tensor, side: int) -> Tensor:
     return centres[..., None] + CONTEXT * sizes[..., None] * steps
 
 
-def _extent(values: Tensor) -> Tensor:
+def _extent(values: Tensor, like: Tensor) -> Tensor:
     """(2,): the width and the height, which a trace does not fix."""
-    return torch.stack([torch.as_tensor(values.shape[3]), torch.as_tensor(values.shape[2])])
+    return constant([values.shape[3], values.shape[2]], like)

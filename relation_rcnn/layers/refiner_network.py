@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.ops import generalized_box_iou_loss
 
 from .boxes import iou, pairwise_iou
+from .constants import constant
 from .float32 import at_least_float32, full_precision
 
 PIXEL_SIDE, MAP_SIDE = 48, 12  # of the crops
@@ -99,7 +100,7 @@ def refiner_loss(correction: Correction, wanted: Tensor) -> Tensor:
     Args:
         wanted: (R, 4), from `target_offsets`.
     """
-    unit = wanted.new_tensor([0, 0, 1, 1])
+    unit = constant([0, 0, 1, 1], wanted)
     corrected, truth = unit + correction.offsets, unit + wanted
     distance = (wanted.clamp(-REACH, REACH)[..., None] - _bins(wanted)).abs()
     two_bins = (1 - distance * (BINS - 1) / (2 * REACH)).clamp(min=0)
