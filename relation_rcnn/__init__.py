@@ -4,20 +4,38 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
+from .errors import InputError, Interrupted
 
 if TYPE_CHECKING:
     from .config import add_relation_config
+    from .deployment.export_run import export
+    from .evaluation.eval_run import evaluate
     from .inference.detector import Detector
+    from .training.train_run import train
     from .training.trainer import Trainer
+    from .upgrading.upgrade_run import upgrade
 
-__all__ = ["Detector", "InputError", "Trainer", "add_relation_config"]
+__all__ = [
+    "Detector",
+    "InputError",
+    "Interrupted",
+    "Trainer",
+    "add_relation_config",
+    "evaluate",
+    "export",
+    "train",
+    "upgrade",
+]
 
 # Imported on first use: `relation-rcnn --help` needs no torch, and `layers` no Detectron2.
 _HOMES = {
     "add_relation_config": ".config",
     "Detector": ".inference.detector",
     "Trainer": ".training.trainer",
+    "train": ".training.train_run",
+    "evaluate": ".evaluation.eval_run",
+    "upgrade": ".upgrading.upgrade_run",
+    "export": ".deployment.export_run",
 }
 
 MISSING_DETECTRON2 = (
@@ -25,6 +43,10 @@ MISSING_DETECTRON2 = (
     "`conda install -c conda-forge detectron2`, or build it from "
     "github.com/facebookresearch/detectron2. In a clone, `make setup` creates a whole environment."
 )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

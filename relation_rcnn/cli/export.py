@@ -1,9 +1,8 @@
 """Write a detector as one ONNX file, from image to final boxes."""
 
 import argparse
-from pathlib import Path
 
-from .common import add_class_names_argument, add_data_arguments, as_overrides, class_names
+from .common import add_class_names_argument, add_data_arguments, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..deployment.export_run import export
-    from ..outputs.console import messages
 
-    opts = as_overrides(data=args.data, format=args.format) + args.opts
-    with messages():
-        export(args.config_file, args.weights, Path(args.output), opts, class_names(args))
+    export(
+        weights=args.weights,
+        output=args.output,
+        data=args.data,
+        format=args.format,
+        config_file=args.config_file,
+        opts=args.opts,
+        class_names=class_names(args),
+    )
     return 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .common import add_data_arguments, as_overrides
+from .common import add_data_arguments
 from .tuning import tune_process
 
 
@@ -24,9 +24,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="DIR", help="the run's folder (default: output)")
     parser.add_argument("--epochs", type=float, help="default: by the dataset's size")
     parser.add_argument("--seed", type=int)
-    parser.add_argument(
-        "--masks", action="store_const", const=True, help="also train a mask head on the labels"
-    )
+    parser.add_argument("--masks", action="store_true", help="also train a mask head on the labels")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,12 +45,9 @@ def train_here(args: argparse.Namespace, *, verbose: bool = False, **options: An
     from ..outputs.console import messages
     from ..training.train_run import train
 
-    flags = {name: getattr(args, name) for name in ("data", "format", "output", "seed", "masks")}
-    opts = as_overrides(**flags) + args.opts
+    flags = "data format output weights config_file opts epochs seed masks resume"
     with messages(verbose=verbose):
-        train(
-            args.config_file, args.weights, opts, epochs=args.epochs, resume=args.resume, **options
-        )
+        train(**{name: getattr(args, name) for name in flags.split()}, **options)
 
 
 def _tuned(job: Callable[[], object]) -> None:

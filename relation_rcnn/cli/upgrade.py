@@ -2,7 +2,7 @@
 
 import argparse
 
-from .common import add_class_names_argument, add_data_arguments, as_overrides, class_names
+from .common import add_class_names_argument, add_data_arguments, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..outputs.console import messages
     from ..upgrading.upgrade_run import upgrade
 
-    flags = {name: getattr(args, name) for name in ("data", "format", "output", "seed")}
-    opts = as_overrides(**flags) + args.opts
-    with messages():
-        upgrade(args.config_file, args.weights, opts, class_names(args), args.steps)
+    flags = "weights", "data", "format", "output", "config_file", "opts", "steps", "seed"
+    upgrade(**{name: getattr(args, name) for name in flags}, class_names=class_names(args))
     return 0

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import encode_photos
+from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
 from ..checkpoints.provenance import trained_photos
 from ..checkpoints.settings import Settings
 from ..data import read_image
@@ -26,6 +27,7 @@ from ..inference.headroom import DETECTIONS
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
 from ..inference.overflow import watch_for_overflow
 from ..modeling.crowds import limits_of, room_for
+from ..outputs.calls import command
 from ..outputs.earlier import Earlier
 from ..outputs.writing import partial_file
 from ..paths import SAMPLE_IMAGE
@@ -36,19 +38,42 @@ logger = logging.getLogger(__name__)
 TRACE_SIZE, CHECK_SIZES = (480, 360), [(333, 517), (901, 400)]  # width, height
 
 
+@command
 def export(
-    config_file: str | None,
-    weights: str | None,
-    output: Path,
-    opts: Sequence[Any] = (),
-    class_names: list[str] | None = None,
-) -> None:
+    *,
+    weights: AnyPath | None = None,
+    output: AnyPath = "model.onnx",
+    data: AnyPath | None = None,
+    format: str | None = None,
+    config_file: AnyPath | None = None,
+    opts: Opts = (),
+    class_names: Sequence[str] | None = None,
+) -> Path:
+    """Write a detector as one ONNX file, as `relation-rcnn export` does.
+
+    Args:
+        weights: a checkpoint. Default: the config's, or the bundled model.
+        output: the file's name.
+        data: a dataset, on whose first image the file is checked. Default: a bundled photo.
+        format: which labels to read, in a folder that holds more than one kind.
+        config_file: default: the checkpoint's own.
+        opts: config overrides, as `["KEY", value, ...]` or a dictionary.
+        class_names: for weights that carry none.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        InputError: for a mistake in the arguments, or a model that cannot be exported.
+    """
     require_onnx()
     import onnx
 
+    output = Path(output)
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise InputError(f"--output is {output}; it must be a file name that ends in .onnx.")
-    settings = Settings.for_weights(config_file, weights, [*opts, "MODEL.DEVICE", "cpu"])
+    opts = [*overrides(opts, data=data, format=format), "MODEL.DEVICE", "cpu"]
+    settings = Settings.for_weights(as_text(config_file), as_text(weights), opts)
     cfg, model, names = load_model(settings, class_names)
     _refuse_unexportable(cfg)
     photo = Datasets(cfg).to_score()[0].records[0]["file_name"] if cfg.DATASETS.ROOT else None
@@ -73,6 +98,7 @@ def export(
     )
     logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
     earlier.report()
+    return output
 
 
 def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from .writing import naming
 
 LISTED = 10  # names in one message
+LOGGERS = ("relation_rcnn", "detectron2")
 
 
 def some_of(names: Sequence[object]) -> str:
@@ -23,19 +24,33 @@ def some_of(names: Sequence[object]) -> str:
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A progress bar on the main process. Into a file or a pipe, it is a line twice a minute."""
-    if not sys.stderr.isatty():
+    if _in_notebook():  # a cell can redraw only the last line of one stream
+        options |= {"file": sys.stdout, "position": 0, "mininterval": 0.5}
+    elif not sys.stderr.isatty():
         options |= {"mininterval": 30, "position": 0, "bar_format": "{l_bar}{bar}{r_bar}\n"}
         if not options.get("leave", True):
             options["delay"] = 30
     return tqdm(items, maxinterval=30, disable=not comm.is_main_process(), **options)
 
 
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if comm.is_main_process():
-            write = tqdm.write if sys.stderr.isatty() else print
+            write = tqdm.write if sys.stderr.isatty() or _in_notebook() else print
             write(self.format(record))
             sys.stdout.flush()
+
+
+class _ToRoot(logging.Handler):
+    """Stands in for propagation, which would ignore the level that the caller chose."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.handlers:
+            logging.root.callHandlers(record)
 
 
 class _LogFile(logging.FileHandler):
@@ -53,24 +68,35 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def _handling(handler: logging.Handler, *names: str) -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in names]
-    for logger in loggers:
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
+def _handling(handler: logging.Handler, name: str) -> Iterator[None]:
+    """Give a top-level logger's messages to `handler`, and leave the logger as it was."""
+    logger = logging.getLogger(name)
+    level, propagate, effective = logger.level, logger.propagate, logger.getEffectiveLevel()
+    handlers = [handler, _ToRoot(effective)] if propagate else [handler]
+    logger.setLevel(min(effective or logging.DEBUG, logging.INFO))
+    logger.propagate = False
+    for each in handlers:
+        logger.addHandler(each)
     try:
         yield
     finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
-        handler.close()
+        for each in handlers:
+            logger.removeHandler(each)
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
 @contextmanager
 def messages(*, verbose: bool = False) -> Iterator[None]:
-    """Print the project's messages; with `verbose`, Detectron2's too."""
-    names = ("relation_rcnn", "detectron2") if verbose else ("relation_rcnn",)
-    with _handling(_AboveProgressBars(), *names):
+    """Print the project's messages; with `verbose`, Detectron2's too.
+
+    A logger that already has somewhere to show them is left alone. A level set on it is respected.
+    """
+    with ExitStack() as stack:
+        for name in LOGGERS if verbose else LOGGERS[:1]:
+            logger = logging.getLogger(name)
+            if not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
+                stack.enter_context(_handling(_AboveProgressBars(logger.level), name))
         yield
 
 
@@ -81,5 +107,8 @@ def log_file(folder: Path) -> Iterator[None]:
     name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
     handler = _LogFile(folder / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s", "%m/%d %H:%M:%S"))
-    with _handling(handler, "relation_rcnn", "detectron2"):
+    handler.setLevel(logging.INFO)
+    with closing(handler), ExitStack() as stack:
+        for logger in LOGGERS:
+            stack.enter_context(_handling(handler, logger))
         yield

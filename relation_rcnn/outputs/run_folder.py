@@ -1,10 +1,13 @@
 """A training run's folder, which a new run never takes over."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from detectron2.utils import comm
 from filelock import FileLock, Timeout
@@ -17,6 +20,32 @@ logger = logging.getLogger(__name__)
 LAST_CHECKPOINT = "last_checkpoint"  # Detectron2's pointer file
 LOCK = ".lock"
 _held: ContextVar[tuple[Path, ...]] = ContextVar("held", default=())
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `upgrade` return.
+
+    Attributes:
+        output: the run's folder.
+        weights: its model_final.pth.
+        best_weights: its model_best.pth or, if it has none, `weights`.
+        results: how `weights` scored on the validation data, as in results.json, such as
+            `results["bbox"]["AP"]`. It is empty if there was no such data.
+    """
+
+    output: Path
+    weights: Path
+    best_weights: Path
+    results: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def in_folder(cls, output: Path) -> "Run":
+        final, best, scores = (
+            output / name for name in ("model_final.pth", "model_best.pth", "results.json")
+        )
+        results = json.loads(scores.read_bytes()) if scores.is_file() else {}
+        return cls(output, final, best if best.is_file() else final, results)
 
 
 @contextmanager

@@ -92,4 +92,5 @@ def write_json(path: Path, value: Any) -> None:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     with atomic_write(path) as file:
-        file.write(json.dumps(finite(value), indent=2, ensure_ascii=False).encode() + b"\n")
+        text = json.dumps(finite(value), indent=2, ensure_ascii=False) + "\n"
+        file.write(text.encode(errors="backslashreplace"))  # a file's name may not be UTF-8

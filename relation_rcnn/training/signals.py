@@ -20,7 +20,8 @@ class DeferredSignals:
     def __enter__(self) -> "DeferredSignals":
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._note)
+                if signal.getsignal(number) is not None:  # one set from C could not be put back
+                    self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
+from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
-from ..evaluation.plots import write_reports, write_training_curves
+from ..evaluation.plots import write_training_curves
+from ..evaluation.reports import write_reports
+from ..outputs.calls import command
 from ..outputs.console import log_file
-from ..outputs.run_folder import claimed
+from ..outputs.run_folder import Run, claimed
 from ..outputs.writing import atomic_write, naming, write_json
 from ..seeding import seeded
+from .launch import launch
 from .solver import default_epochs, fit_schedule
 from .trainer import Trainer
 from .training_data import TrainingData
@@ -28,17 +33,68 @@ from .training_data import TrainingData
 logger = logging.getLogger(__name__)
 
 
+@command
 def train(
-    config_file: str | None = None,
-    weights: str | None = None,
-    opts: Sequence[Any] = (),
     *,
+    data: AnyPath | None = None,
+    format: str | None = None,
+    output: AnyPath | None = None,
+    weights: AnyPath | None = None,
+    config_file: AnyPath | None = None,
+    opts: Opts = (),
     epochs: float | None = None,
+    seed: int | None = None,
+    masks: bool = False,
     resume: bool = False,
+    num_gpus: int = 1,
     trainer_class: type[Trainer] = Trainer,
+) -> Run:
+    """Fine-tune a detector, as `relation-rcnn train` does.
+
+    Args:
+        data: a dataset's folder, a YOLO data.yaml or a COCO JSON file. Default: the config's.
+        format: which labels to read, in a folder that holds more than one kind.
+        output: the run's folder. Default: the config's OUTPUT_DIR.
+        weights: the checkpoint to start from. Default: the config's.
+        config_file: default: the checkpoint's own, or else the one that suits the device.
+        opts: config overrides, as `["KEY", value, ...]` or a dictionary.
+        epochs: default: the config file's length or, with no file, by the dataset's size.
+        seed: makes the run repeatable.
+        masks: also train a mask head.
+        resume: go on with the run in `output`.
+        num_gpus: processes to start. Each imports the main script, as `multiprocessing` does.
+        trainer_class: a subclass of `Trainer`, to train in your own way.
+
+    Returns:
+        The run's folder, checkpoints and validation results.
+
+    Raises:
+        InputError: for a mistake in the arguments, the config or the data.
+        Interrupted: after Ctrl-C or SIGTERM, once a checkpoint to resume from is saved.
+    """
+    opts = overrides(opts, data=data, format=format, output=output, seed=seed, masks=masks or None)
+    config_file, weights = as_text(config_file), as_text(weights)
+    folder = Path(Settings(config_file, opts).cfg.OUTPUT_DIR)
+    job = partial(_train_here, folder, config_file, weights, opts, epochs, resume, trainer_class)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        job()  # the caller has started the processes
+    else:
+        launch(job, num_gpus)
+    return Run.in_folder(folder)
+
+
+@command
+def _train_here(
+    folder: Path,
+    config_file: str | None,
+    weights: str | None,
+    opts: Sequence[Any],
+    epochs: float | None,
+    resume: bool,
+    trainer_class: type[Trainer],
 ) -> None:
-    """Train on the data that the config names, into its OUTPUT_DIR."""
-    with claimed(Path(Settings(config_file, opts).cfg.OUTPUT_DIR)):
+    """This process's part of the run."""
+    with claimed(folder):
         settings = Settings.for_training(config_file, weights, opts, resume)
         has_length = config_file or settings.resumed or "SOLVER.MAX_ITER" in settings.overrides
         _check_processes(settings.cfg)
@@ -47,6 +103,7 @@ def train(
             epochs = default_epochs(data.num_images, settings.cfg.SOLVER.IMS_PER_BATCH)
         fit_schedule(settings, data.num_images, epochs)
         _run(settings, data, trainer_class)
+        comm.synchronize()  # every process reads the results that the first one writes
 
 
 def _run(settings: Settings, data: TrainingData, trainer_class: type[Trainer]) -> None:

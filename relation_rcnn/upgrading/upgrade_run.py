@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import write_checkpoint
+from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
 from ..data.named_splits import photos_in
@@ -14,7 +14,8 @@ from ..errors import InputError
 from ..evaluation.eval_run import names_for
 from ..evaluation.evaluator import summary
 from ..modeling import LearnedNMS, SoftNMS
-from ..outputs.run_folder import claimed, refuse_earlier_run
+from ..outputs.calls import command
+from ..outputs.run_folder import Run, claimed, refuse_earlier_run
 from ..outputs.writing import write_json
 from ..seeding import seeded
 from .frozen_detector import THRESHOLD
@@ -28,33 +29,56 @@ RELATION_HEADS = {
 }
 
 
+@command
 def upgrade(
-    config_file: str | None,
-    weights: str | None,
-    opts: Sequence[Any] = (),
-    class_names: list[str] | None = None,
+    *,
+    weights: AnyPath | None = None,
+    data: AnyPath | None = None,
+    format: str | None = None,
+    output: AnyPath = "output/upgrade",
+    config_file: AnyPath | None = None,
+    opts: Opts = (),
+    class_names: Sequence[str] | None = None,
     steps: int | None = None,
-) -> None:
-    """Write the detector, with each new part that gains on the validation data, to OUTPUT_DIR.
+    seed: int | None = None,
+) -> Run:
+    """Fit the refiner and the learned NMS to a frozen detector, as `relation-rcnn upgrade` does.
+
+    Each part is kept only if it gains on the validation data.
 
     Args:
+        weights: the detector's checkpoint. Default: the config's.
+        data: a dataset's folder, a YOLO data.yaml or a COCO JSON file. Default: the config's.
+        format: which labels to read, in a folder that holds more than one kind.
+        output: the folder for the new checkpoint and its results.
+        config_file: default: the checkpoint's own.
+        opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         class_names: for weights that carry none.
         steps: of fitting, for each part. Default: by the number of images.
+        seed: default: the config's, or 0.
+
+    Returns:
+        The folder, the new checkpoint and its validation results.
+
+    Raises:
+        InputError: for a mistake in the arguments, the config or the data.
     """
     if not (config_file or weights):
         raise InputError("Name the detector to upgrade with --weights.")
     if steps is not None and steps < 1:
         raise InputError(f"--steps is {steps}; it must be above 0.")
-    settings = Settings.for_weights(config_file, weights, opts)
-    output = Path(settings.cfg.OUTPUT_DIR)
-    with claimed(output), seeded(max(settings.cfg.SEED, 0)):
-        refuse_earlier_run(output)
+    opts = overrides(opts, data=data, format=format, output=output, seed=seed)
+    settings = Settings.for_weights(as_text(config_file), as_text(weights), opts)
+    folder = Path(settings.cfg.OUTPUT_DIR)
+    with claimed(folder), seeded(max(settings.cfg.SEED, 0)):
+        refuse_earlier_run(folder)
         _use_relation_heads(settings)
-        _upgrade(settings, class_names, steps, output)
+        _upgrade(settings, class_names, steps, folder)
+    return Run.in_folder(folder)
 
 
 def _upgrade(
-    settings: Settings, class_names: list[str] | None, steps: int | None, output: Path
+    settings: Settings, class_names: Sequence[str] | None, steps: int | None, output: Path
 ) -> None:
     datasets = open_datasets(settings)
     datasets.restore_split()

@@ -79,7 +79,7 @@ def test_a_run_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
 
     before = state()
     run = {"DATASETS.ROOT": shapes, "OUTPUT_DIR": tmp_path, "SOLVER.MAX_ITER": 1}
-    train(TINY, None, words(SMALL_INPUT | run))
+    train(config_file=TINY, opts=words(SMALL_INPUT | run))
     assert state() == before
 
 

@@ -1,0 +1,78 @@
+"""`train`, `upgrade` and `export` as functions, in a process that is not theirs."""
+
+import logging
+import multiprocessing
+import random
+import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import SMALL_INPUT, results_in
+
+import relation_rcnn
+from relation_rcnn import InputError
+
+SHORT = SMALL_INPUT | {"SOLVER.MAX_ITER": 2, "MODEL.REFINER.ENABLED": False, "MODEL.DEVICE": "cpu"}
+
+
+def process_state():
+    loggers = map(logging.getLogger, ("", "relation_rcnn", "detectron2"))
+    return (
+        [(logger.level, logger.propagate, logger.handlers[:]) for logger in loggers],
+        [signal.getsignal(number) for number in signal.valid_signals()],
+        random.getstate(),
+        torch.get_rng_state().tolist(),
+        list(warnings.filters),
+        multiprocessing.active_children(),
+    )
+
+
+def test_training_twice_once_off_the_main_thread_leaves_the_process_as_it_was(
+    shapes, tmp_path, capsys, caplog
+):
+    train, opts = relation_rcnn.train, SHORT | {"DATALOADER.NUM_WORKERS": 1}
+    before = process_state()
+    first = train(data=shapes, output=tmp_path / "a", seed=1, opts=opts)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(train, data=shapes, output=tmp_path / "b", seed=1, opts=opts).result()
+    assert process_state() == before
+    assert capsys.readouterr().out.count("Schedule: 2 steps") == 2
+    assert not [record for record in caplog.records if record.levelno < logging.WARNING]
+    assert first.results == results_in(tmp_path / "a") and "AP" in first.results["bbox"]
+    a, b = (torch.load(run.weights)["model"] for run in (first, second))
+    assert all(torch.equal(a[key], b[key]) for key in a)
+    assert str(second.output) not in (first.output / "log.txt").read_text()
+    assert train(output=first.output, resume=True) == first
+
+
+def test_upgrade_returns_its_checkpoint_and_scores(trained, shapes, tmp_path):
+    weights = trained / "model_final.pth"
+    upgrade, before = relation_rcnn.upgrade, process_state()
+    run = upgrade(weights=weights, data=shapes, output=tmp_path, steps=1)
+    assert process_state() == before
+    assert run.weights == run.best_weights == tmp_path / "model_final.pth"
+    assert run.results == results_in(tmp_path) and run.results["bbox"]["AP"] > 0
+
+
+@pytest.mark.parametrize("name", ["train", "upgrade", "export"])
+def test_mistakes_raise_input_error(name, shapes, tmp_path):
+    with pytest.raises(InputError, match=r"missing\.pth"):
+        output = tmp_path / ("model.onnx" if name == "export" else "run")
+        getattr(relation_rcnn, name)(weights=tmp_path / "missing.pth", data=shapes, output=output)
+
+
+def test_an_output_that_is_a_file_raises_input_error(shapes, tmp_path):
+    (tmp_path / "taken").touch()
+    with pytest.raises(InputError, match="taken"):
+        relation_rcnn.train(data=shapes, output=tmp_path / "taken")
+
+
+def test_the_callers_logging_takes_the_place_of_printing(tmp_path, capsys, caplog):
+    for level, logged in ((logging.INFO, True), (logging.WARNING, False)):
+        caplog.clear()
+        with caplog.at_level(level, "relation_rcnn"), pytest.raises(InputError):
+            relation_rcnn.train(output=tmp_path, resume=True)
+        assert ("Nothing to resume" in caplog.text) == logged
+        assert not capsys.readouterr().out
