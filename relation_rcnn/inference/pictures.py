@@ -4,13 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
-from detectron2.data.datasets.builtin_meta import (
-    COCO_PERSON_KEYPOINT_NAMES,
-    KEYPOINT_CONNECTION_RULES,
-)
 from detectron2.structures import Instances
 from torchvision.ops import nms
 
@@ -18,7 +13,8 @@ from ..errors import InputError
 from ..layers import RelationModule
 from ..modeling import NMS
 from ..modeling.roi_heads import to_instances
-from ..outputs.drawing import class_color, draw_boxes
+from ..outputs.detections import draw_detections
+from ..outputs.drawing import draw_boxes
 from ..outputs.panels import grid, thumbnail, title_bar
 from .detector import Detector
 from .headroom import DETECTIONS, MAX_DETECTIONS
@@ -27,34 +23,6 @@ from .torch_backend import TorchBackend
 PANELS = 12  # detections whose relations are drawn
 PANEL_SIDE = 560
 RELATED = 3  # boxes drawn for each of them
-KEYPOINT_THRESHOLD = 0.05  # as in Detectron2's visualizer
-LIMBS = [
-    [COCO_PERSON_KEYPOINT_NAMES.index(name) for name in rule[:2]]
-    for rule in KEYPOINT_CONNECTION_RULES
-]
-
-
-def draw_detections(image: np.ndarray, found: Instances, class_names: list[str]) -> np.ndarray:
-    classes = found.pred_classes.tolist()
-    image = image.copy()
-    if found.has("pred_masks"):
-        for mask, index in zip(found.pred_masks.numpy(), classes):
-            image[mask] = image[mask] // 2 + np.array(class_color(index), np.uint8) // 2
-    if found.has("pred_keypoints"):
-        for points, index in zip(found.pred_keypoints.numpy(), classes):
-            _draw_keypoints(image, points, class_color(index))
-    labels = [f"{class_names[i]} {score:.0%}" for i, score in zip(classes, found.scores.tolist())]
-    return draw_boxes(image, found.pred_boxes.tensor.numpy(), labels, classes)
-
-
-def _draw_keypoints(image: np.ndarray, points: np.ndarray, color: tuple[int, int, int]) -> None:
-    width = max(round(max(image.shape) / 400), 1)
-    seen = {i: (round(x), round(y)) for i, (x, y, s) in enumerate(points) if s > KEYPOINT_THRESHOLD}
-    for start, end in LIMBS if len(points) == len(COCO_PERSON_KEYPOINT_NAMES) else []:
-        if start in seen and end in seen:
-            cv2.line(image, seen[start], seen[end], color, width, cv2.LINE_AA)
-    for point in seen.values():
-        cv2.circle(image, point, width + 1, (255, 255, 255), -1, cv2.LINE_AA)
 
 
 class Pictures:
