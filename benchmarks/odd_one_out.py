@@ -2,6 +2,7 @@
 
 Each image has five discs. Four share a colour and are "common", and the fifth is "odd". The colours
 are drawn anew for each image, so no disc alone says which it is.
+Each head is fine-tuned from the bundled model, as `train` does by default.
 """
 
 import argparse
@@ -32,7 +33,6 @@ from .timing import header, row
 SIDE, CELLS, DISCS = 224, 4, 5
 CLASSES = ["common", "odd"]
 RECIPE = {
-    "MODEL.WEIGHTS": "",
     "MODEL.REFINER.ENABLED": False,
     "MODEL.POSTPROCESSOR.NAME": "NMS",
     "MODEL.RPN.POST_NMS_TOPK_TRAIN": 64,
@@ -50,6 +50,7 @@ HEADS: dict[str, dict[str, Any]] = {
         "MODEL.ROI_BOX_HEAD.NAME": "UnrelatedBoxHead"
     },
     "The default head": {},
+    "The default head, from ImageNet weights alone": {"MODEL.WEIGHTS": ""},
 }
 
 
