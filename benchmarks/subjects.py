@@ -28,13 +28,16 @@ def config(file: str | None, weights: str | None, settings: dict[str, Any]) -> C
     return Settings.for_weights(file, weights, as_opts(settings)).cfg
 
 
+def input_settings(r50: str) -> dict[str, Any]:
+    """Where the benchmarks' R50-FPN differs from the model zoo's: its normalisation and stride."""
+    keys = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1", "INPUT.FORMAT"
+    trained = read_checkpoint(r50)
+    return {key: trained.stored(key) for key in keys}
+
+
 def with_every_part(upgraded_r50: str, path: Path) -> str:
     """The upgraded R50-FPN under relation_fpn.yaml, which adds the relation head and 800 px."""
-    trained = read_checkpoint(upgraded_r50)
-    keys = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1", "INPUT.FORMAT"
-    settings = Settings.for_weights(
-        FPN, upgraded_r50, as_opts({k: trained.stored(k) for k in keys})
-    )
+    settings = Settings.for_weights(FPN, upgraded_r50, as_opts(input_settings(upgraded_r50)))
     cfg, model, names = load_model(settings)
     weights = model.state_dict()
     for name, value in weights.items():
