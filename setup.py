@@ -14,7 +14,7 @@ setup(
     packages=[*find_packages(include=["relation_rcnn*"]), "relation_rcnn.configs"],
     package_dir={"relation_rcnn.configs": "configs"},
     package_data={
-        "relation_rcnn": ["weights/*", "sample.jpg"],
+        "relation_rcnn": ["weights/*", "sample.jpg", "evaluation/*.html"],
         "relation_rcnn.configs": ["*.yaml", "paper/*.yaml"],
     },
     install_requires=[
@@ -26,6 +26,7 @@ setup(
         "timm",
         "defusedxml",
         "filelock",
+        "jinja2",
         "matplotlib",
         "pillow>=11.3",
         "pyyaml",

@@ -61,6 +61,9 @@ def add_relation_config(cfg: CfgNode) -> None:
 
     cfg.INPUT.RESIZE = "detectron2"  # or "torchvision": no antialiasing, sizes rounded down
     cfg.INPUT.TRAIN_WINDOW = 0  # train on square windows of this side; 0 for whole images
+    cfg.INPUT.TILE = CfgNode()
+    cfg.INPUT.TILE.ENABLED = False  # train and detect on tiles; `train` sets it for small objects
+    cfg.INPUT.TILE.SIDE = 0  # in the image's pixels, as `train` chose it; 0 for the test size
     cfg.INPUT.COLOR_JITTER = 0.0  # the largest relative change in brightness and saturation
     cfg.INPUT.MIRRORED_CLASSES = ()  # each class's index in a mirrored image; empty for its own
     cfg.INPUT.SIDED_LABELS = False  # set when the flips were switched off for this data's sake

@@ -17,6 +17,8 @@ FPN = str(CONFIGS / "relation_fpn.yaml")
 
 PREFIX = "relation-rcnn://"
 BUNDLED_MODEL = PREFIX + "tiny_voc5.pth"
+# What `--weights coco` names: the model zoo's Faster R-CNN R50-FPN 3x, with COCO's 80 classes.
+COCO_MODEL = "detectron2://COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl"
 
 
 class PackagedWeights(PathHandler):

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..data.named_splits import Photos
 from ..errors import InputError
 from ..outputs.writing import atomic_write
+from ..paths import COCO_MODEL
 from . import from_torchvision
 from .migrations import FORMAT_VERSION, migrate
 from .unpickle import load_untrusted
@@ -55,16 +56,26 @@ class Checkpoint:
 
 
 def read_checkpoint(path: str) -> Checkpoint:
-    """Read one of the project's checkpoints or a stock one, without running code from it."""
-    data = _read(path)
+    """Read one of the project's checkpoints or a stock one, without running code from it.
+
+    Args:
+        path: a file, a URL or `coco`. As in Detectron2, `?matching_heuristics=True` after it
+            matches the weights to the model's layers by the ends of their names.
+    """
+    if path == "coco" and not Path(path).is_file():
+        path = COCO_MODEL
+    file, *query = re.split(r"\?matching_heuristics=(True|False)$", path)
+    data = _read(file)
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a checkpoint: it holds a {type(data).__name__}.")
     if "model" not in data:
         weights = next((data[key] for key in WEIGHT_KEYS if key in data), data)
         data = {"model": weights}
-        if path.endswith(".pkl"):  # Detectron2's rule for such a file
+        if file.endswith(".pkl"):  # Detectron2's rule for such a file
             data["model"] = {k: v for k, v in weights.items() if not k.endswith("_momentum")}
             data |= {"__author__": "Caffe2", "matching_heuristics": True}
+    if "True" in query:
+        data["matching_heuristics"] = True
     checkpoint = Checkpoint(path, _tensors(data.pop("model"), path), extra=data)
     if "format_version" in data:
         _describe(checkpoint)
@@ -164,7 +175,7 @@ def _changes(node: CfgNode, stock: CfgNode) -> dict[str, Any]:
     changes = {}
     for key, value in node.items():
         if isinstance(value, CfgNode):
-            if inner := _changes(value, stock.get(key, CfgNode())):
+            if (inner := _changes(value, stock.get(key, CfgNode()))) or key not in stock:
                 changes[key] = inner
         elif key not in stock or stock[key] != value:
             changes[key] = value

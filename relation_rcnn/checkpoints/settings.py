@@ -1,7 +1,7 @@
 """Where every setting gets its value. Each source here wins over those above it.
 
-1. The defaults: Detectron2's, and `add_relation_config`'s.
-2. The config file.
+1. The defaults: Detectron2's, `add_relation_config`'s, and those of the user's modules.
+2. The config file, or a `CfgNode` in its place.
 3. The checkpoint. Its stored config applies when no file is given, and always when its run is
    resumed. What its weights need, such as torchvision's normalisation, applies under any file.
 4. What is fitted to the data, such as the schedule and mirroring: `Settings.fit`,
@@ -13,6 +13,7 @@
 
 import logging
 from collections.abc import Sequence
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -29,36 +30,43 @@ from ..modeling.crowds import (
     STOCK_LIMIT,
     crowd_limit,
 )
+from ..outputs.console import some_of
 from ..outputs.run_folder import earlier_run
 from ..paths import FPN, TINY
 from .format import Checkpoint, read_checkpoint
-from .merging import flatten, merge_file, merge_stored, merge_values, parse_overrides
+from .merging import ConfigSource, merge_config, merge_stored, merge_values, parse_overrides
+from .registered_parts import refuse_unregistered
+from .unknown_keys import UPSTREAM_KEYS, flatten, new_keys, refuse_ignored
+from .user_modules import config_functions, imported_names
 
 logger = logging.getLogger(__name__)
 
-# A checkpoint's data and output folder belong to its own run.
-MODEL_SECTIONS = ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED")
+Weights = str | PathLike[str]
+DEVICE, PRECISION = "MODEL.DEVICE", "MODEL.PRECISION"
 LIMIT, CROWD_LIMIT = "TEST.DETECTIONS_PER_IMAGE", "TEST.DETECTIONS_PER_CROWDED_IMAGE"
 FLIP, TEST_FLIP = "INPUT.RANDOM_FLIP", "TEST.AUG.FLIP"
 MIRRORED, SIDED = "INPUT.MIRRORED_CLASSES", "INPUT.SIDED_LABELS"
 
 
 def default_config() -> CfgNode:
-    """Detectron2's defaults with the project's keys, on a GPU if there is one."""
+    """Detectron2's defaults with the project's keys and the user's, on a GPU if there is one."""
     cfg = get_cfg()
     add_relation_config(cfg)
+    for add_keys in config_functions():
+        add_keys(cfg)
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     return cfg
 
 
-def is_exported(weights: str | None) -> bool:
-    return (weights or "").lower().endswith(".onnx")
+def is_exported(weights: Weights | None) -> bool:
+    return fspath(weights or "").lower().endswith(".onnx")
 
 
 class Settings:
     """A config, resolved from the sources that the module lists.
 
     Use `for_weights` or `for_training`. The constructor reads a file and overrides alone.
+    Each takes a `CfgNode` in the place of the file, and leaves it unchanged.
 
     Attributes:
         cfg: the resolved config.
@@ -68,18 +76,25 @@ class Settings:
         resumed: whether `checkpoint` is the last of the run in OUTPUT_DIR.
     """
 
-    def __init__(self, config_file: str | None = None, opts: Sequence[Any] = ()) -> None:
+    def __init__(self, config_file: ConfigSource | None = None, opts: Sequence[Any] = ()) -> None:
         self.overrides = parse_overrides(opts)
         self.checkpoint: Checkpoint | None = None
         self.resumed = False
         self.before_overrides = default_config()
+        self._precision_is_inherited = False  # and so was chosen for other hardware
         if config_file:
-            merge_file(self.before_overrides, config_file)
-        self._apply_overrides()
+            self._merge_config(config_file)
+        # The keys that a checkpoint may yet bring are left for `_with`.
+        known = flatten(self.before_overrides)
+        may_come = [key for key in self.overrides if key in UPSTREAM_KEYS or imported_names()]
+        self._apply_overrides([key for key in may_come if key not in known and not config_file])
 
     @classmethod
     def for_weights(
-        cls, config_file: str | None = None, weights: str | None = None, opts: Sequence[Any] = ()
+        cls,
+        config_file: ConfigSource | None = None,
+        weights: Weights | None = None,
+        opts: Sequence[Any] = (),
     ) -> "Settings":
         """With no file, the checkpoint's config is used, or relation_fpn.yaml if it has none.
 
@@ -92,9 +107,10 @@ class Settings:
         base = settings.before_overrides
         if checkpoint and not config_file:
             if checkpoint.config is None:
-                merge_file(base, FPN)
+                merge_config(base, FPN)
             else:
-                merge_stored(base, checkpoint, MODEL_SECTIONS)
+                merge_stored(base, checkpoint)
+                settings._precision_is_inherited = True
                 base.TEST.EVAL_PERIOD = 0  # it was fitted to that run's length
         if "DATASETS.ROOT" in settings.overrides:  # --data takes the place of the file's datasets
             base.DATASETS.TRAIN = base.DATASETS.TEST = ()
@@ -102,7 +118,11 @@ class Settings:
 
     @classmethod
     def for_training(
-        cls, config_file: str | None, weights: str | None, opts: Sequence[Any], resume: bool
+        cls,
+        config_file: ConfigSource | None,
+        weights: Weights | None,
+        opts: Sequence[Any],
+        resume: bool,
     ) -> "Settings":
         """As `for_weights`, but the default file suits the device, and a run can be resumed."""
         typed = cls(config_file, opts)
@@ -115,16 +135,19 @@ class Settings:
                 device = typed.cfg.MODEL.DEVICE
                 config_file = TINY if device == "cpu" else FPN
                 logger.info("Config: %s, the default on %s.", Path(config_file).name, device)
-            return cls.for_weights(config_file, weights, opts)
+            settings = cls.for_weights(config_file, weights, opts)
+            refuse_ignored(settings.cfg, default_config(), training=True)
+            return settings
 
         checkpoint = read_checkpoint(last)
         if checkpoint.config is not None:
             logger.info("Settings come from %s; only overrides and flags change them.", last)
             base = typed.before_overrides = default_config()
-            merge_stored(base, checkpoint, list(checkpoint.config))
+            merge_stored(base, checkpoint, whole_run=True)
+            typed._precision_is_inherited = checkpoint.stored(DEVICE) != "cpu"
             base.MODEL.DEVICE, base.OUTPUT_DIR = typed.cfg.MODEL.DEVICE, typed.cfg.OUTPUT_DIR
         elif not config_file:
-            merge_file(typed.before_overrides, FPN)
+            merge_config(typed.before_overrides, FPN)
         typed.resumed = True
         return typed._with(checkpoint)
 
@@ -196,6 +219,14 @@ class Settings:
         elif not checkpoint.stored(MIRRORED):
             self.fit_test_mirroring(checkpoint.class_names or [])
 
+    def _tile_as_trained(self, checkpoint: Checkpoint) -> None:
+        """Under any config file, the weights know objects at the scale that they were shown."""
+        side, tile = checkpoint.stored("INPUT.TILE.SIDE"), self.cfg.INPUT.TILE
+        if side and not tile.SIDE:
+            self.fit("INPUT.TILE.SIDE", side)
+            if checkpoint.stored("INPUT.TILE.ENABLED"):
+                self.fit("INPUT.TILE.ENABLED", True)
+
     def _fit_proposals(self) -> None:
         """Raise the RPN's proposals to suit a raised detection limit."""
         limit, rpn = self.cfg.TEST.DETECTIONS_PER_IMAGE, self.cfg.MODEL.RPN
@@ -209,34 +240,53 @@ class Settings:
                     if rpn[key] < factor * limit and self.fit(f"MODEL.RPN.{key}", factor * limit):
                         logger.info("Raised MODEL.RPN.%s to %d, to suit %s.", key, rpn[key], LIMIT)
 
+    def _merge_config(self, source: ConfigSource) -> None:
+        """A dump's GPU, which is also Detectron2's default, gives way to this machine's device."""
+        model = self.before_overrides.MODEL
+        own_device = model.DEVICE
+        dumped = merge_config(self.before_overrides, source)
+        if dumped.get(DEVICE) == model.DEVICE == "cuda":
+            model.DEVICE = own_device
+            self._precision_is_inherited = dumped.get(PRECISION) == model.PRECISION
+
     def _with(self, checkpoint: Checkpoint | None) -> "Settings":
         self.checkpoint = checkpoint
         if checkpoint:
             merge_values(self.before_overrides, checkpoint.requires)
         self._apply_overrides()
         self.cfg.MODEL.WEIGHTS = checkpoint.path if checkpoint else ""
-        _check(self.cfg)
+        _check(self.cfg, training=self.resumed)
+        model = self.cfg.MODEL
+        is_half = model.PRECISION in ("float16", "bfloat16")
+        if self._precision_is_inherited and is_half and model.DEVICE.startswith("cpu"):
+            self.fit(PRECISION, "auto")  # most CPUs only emulate it, many times slower
         self._fit_proposals()
         if checkpoint and checkpoint.config is not None and not self.resumed:
             self._mirror_as_trained(checkpoint)
+            self._tile_as_trained(checkpoint)
         return self
 
-    def _apply_overrides(self) -> None:
+    def _apply_overrides(self, but: Sequence[str] = ()) -> None:
         self.cfg = self.before_overrides.clone()
-        merge_values(self.cfg, self.overrides)
+        merge_values(self.cfg, {k: v for k, v in self.overrides.items() if k not in but})
 
 
-def _read(weights: str) -> Checkpoint | None:
+def _read(weights: Weights) -> Checkpoint | None:
     if is_exported(weights):
         raise InputError(f"{weights} is an exported model; this needs a PyTorch checkpoint.")
-    return read_checkpoint(weights) if weights else None
+    return read_checkpoint(fspath(weights)) if weights else None
 
 
-def _check(cfg: CfgNode) -> None:
-    defaults = flatten(default_config())
-    for key, value in flatten(cfg).items():
-        if value is None and defaults[key] is not None:
+def _check(cfg: CfgNode, *, training: bool) -> None:
+    add_relation_config(ours := get_cfg())
+    values, defaults = flatten(cfg), default_config()
+    for key, default in flatten(ours).items():
+        if values.get(key) is None and default is not None:
             raise InputError(f"The config gives {key} no value.")
+    refuse_unregistered(cfg)
+    refuse_ignored(cfg, defaults, training=training)
+    if own := list(new_keys(defaults, cfg)):
+        logger.info("These config keys are left to your own code: %s.", some_of(own))
     try:
         device = torch.device(cfg.MODEL.DEVICE)
     except RuntimeError:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .omegaconf_values import STAND_INS, as_plain
+
 _NUMPY_CORE = "numpy._core" if int(np.__version__.split(".")[0]) >= 2 else "numpy.core"
 _multiarray = import_module(f"{_NUMPY_CORE}.multiarray")
 _NUMBER_TYPES = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
@@ -19,12 +21,12 @@ _NUMBER_TYPES = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
 
 def _load_tensors(file: Any) -> Any:
     # Stock trainers leave NumPy scalars in their checkpoints, and torchvision's its flags.
-    allowed: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, *_NUMBER_TYPES]
+    allowed: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, *_NUMBER_TYPES, *STAND_INS]
     for function in (_multiarray.scalar, _multiarray._reconstruct):
         for core in ("numpy.core", "numpy._core"):
             allowed.append((function, f"{core}.multiarray.{function.__name__}"))
     with torch.serialization.safe_globals(allowed):
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return as_plain(torch.load(file, map_location="cpu", weights_only=True))
 
 
 def _number_dtype(*args: Any) -> np.dtype:

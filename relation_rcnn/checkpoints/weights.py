@@ -81,7 +81,11 @@ def _load(
     model: nn.Module, checkpoint: Checkpoint, weights: dict[str, Tensor]
 ) -> tuple[list[str], list[str], list[str]]:
     """The keys that are absent from the checkpoint, of another shape there, and unused."""
-    outcome = DetectionCheckpointer(model)._load_model(checkpoint.extra | {"model": dict(weights)})
+    content = checkpoint.extra | {"model": dict(weights)}
+    try:
+        outcome = DetectionCheckpointer(model)._load_model(content)
+    except ValueError as error:  # matching by the ends of names found two layers for one weight
+        raise InputError(f"{checkpoint.path} does not fit the model. {error}") from None
     misshapen = [key for key, *_ in outcome.incorrect_shapes]
     absent = [key for key in outcome.missing_keys if key not in misshapen]
     for prefix in _safe_parts(model):

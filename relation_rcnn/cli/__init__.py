@@ -35,4 +35,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, opts = split_overrides(words[1:])
     args = subparsers.choices[words[0]].parse_intermixed_args(arguments)
     args.opts = opts + getattr(args, "opts", [])
-    return guarded(partial(COMMANDS[words[0]].run, args))
+    return guarded(partial(COMMANDS[words[0]].run, args), args.imports)

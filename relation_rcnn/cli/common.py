@@ -1,14 +1,16 @@
 """What the commands and the scripts share: flags, and how a run ends."""
 
 import argparse
+import mimetypes
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import MISSING_DETECTRON2
+from ..checkpoints.user_modules import imported
 from ..data import FORMATS
 from ..errors import InputError, Interrupted
 from .tuning import tune_process
@@ -18,25 +20,41 @@ CONFIG_KEY = re.compile(
     r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
     r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
 )
+OWN_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)+")  # in a section of the user's
+WEIGHTS_HELP = "a checkpoint, or coco for the model zoo's R50-FPN with 80 classes"
 
 
 def split_overrides(words: list[str]) -> tuple[list[str], list[str]]:
     """Take out each config key with its value, so that no list of names or inputs swallows them."""
     arguments: list[str] = []
     opts: list[str] = []
-    for word in words:
-        is_key = CONFIG_KEY.fullmatch(word) and not os.path.exists(word)
+    for before, word in zip(["", *words], words):
+        is_own = OWN_KEY.fullmatch(word) and not before.startswith("--")
+        is_own = is_own and not mimetypes.guess_type(word)[0]  # IMG_1.JPG is a missing input
+        is_key = (CONFIG_KEY.fullmatch(word) or is_own) and not os.path.exists(word)
         (opts if is_key or len(opts) % 2 else arguments).append(word)
     return arguments, opts
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", metavar="FILE", help="a checkpoint")
+    parser.add_argument("--weights", metavar="FILE", help=WEIGHTS_HELP)
     parser.add_argument(
         "--config-file", metavar="FILE", help="default: the checkpoint's own config"
     )
+    add_import_argument(parser)
     if parser.get_default("inputs") is None:
         parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that registers your own parts or datasets; may be repeated",
+    )
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,14 +99,19 @@ def as_overrides(**flags: object) -> list[str]:
     return [str(word) for pair in given.items() for word in pair]
 
 
-def guarded(run: Callable[[], int]) -> int:
-    """Run a command, and turn what a user can cause into a message and an exit status."""
+def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
+    """Run a command, and turn what a user can cause into a message and an exit status.
+
+    Args:
+        imports: the user's modules, as `--import` gave them.
+    """
     tune_process()
     try:
         with warnings.catch_warnings():
             # Detectron2 0.6 calls its libraries in deprecated ways, which users cannot change.
             warnings.filterwarnings("ignore", message=DETECTRON2_WARNINGS)
-            return run()
+            with imported(comma_separated(list(imports))):
+                return run()
     except InputError as error:
         message, status = f"Error: {error}", 1
     except OSError as error:

@@ -9,7 +9,7 @@ from detectron2.engine import default_argument_parser
 from ..training import lazy
 from ..training.trainer import Trainer
 from . import evaluate, train
-from .common import add_class_names_argument, guarded
+from .common import WEIGHTS_HELP, add_class_names_argument, add_import_argument, guarded
 
 
 def main(trainer_class: type[Trainer] = Trainer) -> int:
@@ -17,9 +17,11 @@ def main(trainer_class: type[Trainer] = Trainer) -> int:
     parser = default_argument_parser()
     train.add_run_arguments(parser)
     add_class_names_argument(parser)
-    parser.add_argument("--weights", metavar="FILE", help="the same as MODEL.WEIGHTS")
+    parser.add_argument("--weights", metavar="FILE", help=WEIGHTS_HELP)
+    add_import_argument(parser)
     parser.add_argument("--split", help="with --eval-only; default: the validation split")
-    return guarded(partial(_run, parser.parse_args(), trainer_class))
+    args = parser.parse_args()
+    return guarded(partial(_run, args, trainer_class), args.imports)
 
 
 def _run(args: argparse.Namespace, trainer_class: type[Trainer]) -> int:

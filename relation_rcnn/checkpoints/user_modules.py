@@ -1,0 +1,103 @@
+"""The user's own modules, which register their parts and datasets and define their config keys.
+
+Only `--import` names them. A checkpoint or a config never does, because importing runs code.
+"""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from importlib import import_module, invalidate_caches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import InputError
+
+_modules: ContextVar[tuple[tuple[str, ModuleType], ...]] = ContextVar("modules", default=())
+
+
+@contextmanager
+def imported(names: Sequence[str]) -> Iterator[None]:
+    """Import these modules. Within the block, their `add_*_config` functions add to the defaults.
+
+    Args:
+        names: dotted names, which are looked for in the current folder first, or paths of `.py`
+            files and packages.
+    """
+    folders = [os.getcwd(), *(str(path.parent) for path in map(_path_of, names) if path)]
+    folders = folders if names else []
+    sys.path[:0] = folders
+    try:
+        token = _modules.set(_modules.get() + tuple((name, _import(name)) for name in names))
+        try:
+            yield
+        finally:
+            _modules.reset(token)
+    finally:
+        for folder in folders:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+def imported_names() -> list[str]:
+    """What the enclosing `imported` blocks were given."""
+    return [name for name, _ in _modules.get()]
+
+
+def with_same_imports(job: Callable[[], object]) -> Callable[[], object]:
+    """`job` for a spawned process, which starts without its parent's imports."""
+    return partial(_run_with, imported_names(), job)
+
+
+def config_functions() -> list[Callable[[Any], object]]:
+    """The imported modules' `add_*_config(cfg)` functions, in order, without this project's."""
+    found = (
+        value
+        for _, module in _modules.get()
+        for name, value in vars(module).items()
+        if re.fullmatch(r"add_(\w+_)?config", name) and name != "add_relation_config"
+    )
+    return list(dict.fromkeys(filter(_takes_one_argument, found)))
+
+
+def _run_with(names: Sequence[str], job: Callable[[], object]) -> object:
+    with imported(names):
+        return job()
+
+
+def _path_of(name: str) -> Path | None:
+    is_path = name.endswith(".py") or "/" in name or os.sep in name
+    return Path(os.path.abspath(name)) if is_path else None
+
+
+def _import(name: str) -> ModuleType:
+    path = _path_of(name)
+    dotted = path.name.removesuffix(".py") if path else name
+    missing = f"--import {name}: there is no such module, in the current folder or installed."
+    if not all(dotted.split(".")) or (path and not path.exists()):
+        raise InputError(missing)
+    invalidate_caches()
+    try:
+        module = import_module(dotted)
+    except ModuleNotFoundError as error:
+        if f"{dotted}.".startswith(f"{error.name}."):
+            raise InputError(missing) from None
+        raise InputError(f"--import {name} failed: {error}.") from error
+    places = [getattr(module, "__file__", None), *getattr(module, "__path__", [])]
+    own = path or Path(f"{dotted}.py")
+    if own.exists() and not any(place and own.samefile(place) for place in places):
+        raise InputError(f"--import {name}: another module is called {dotted}. Rename yours.")
+    return module
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
