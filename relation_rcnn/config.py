@@ -24,6 +24,8 @@ def add_relation_config(cfg: CfgNode) -> None:
     relation.CONTRAST = False  # add how each proposal differs from the others
     relation.LOSS_SAMPLING = "random"  # or "ohem": the proposals with the highest loss
 
+    cfg.MODEL.ROI_BOX_HEAD.DEFORMABLE_POOLING = False  # learn an offset for each bin of a box
+
     cfg.MODEL.REFINER = CfgNode()
     cfg.MODEL.REFINER.ENABLED = False  # it changes nothing until `train` or `upgrade` fits it
     cfg.MODEL.REFINER.THRESH = 0.03  # on a box's score, once lowered by overlap with better boxes

@@ -58,6 +58,11 @@ def default_config() -> CfgNode:
     return cfg
 
 
+def default_config_file(device: str) -> str:
+    """What `train` takes when it is given neither a config nor weights."""
+    return TINY if device == "cpu" else FPN
+
+
 def is_exported(weights: Weights | None) -> bool:
     return fspath(weights or "").lower().endswith(".onnx")
 
@@ -133,7 +138,7 @@ class Settings:
                 raise InputError(f"{typed.cfg.OUTPUT_DIR} holds no run to resume. Check --output.")
             if not (config_file or weights or typed.overrides.get("MODEL.WEIGHTS")):
                 device = typed.cfg.MODEL.DEVICE
-                config_file = TINY if device == "cpu" else FPN
+                config_file = default_config_file(device)
                 logger.info("Config: %s, the default on %s.", Path(config_file).name, device)
             settings = cls.for_weights(config_file, weights, opts)
             refuse_ignored(settings.cfg, default_config(), training=True)
