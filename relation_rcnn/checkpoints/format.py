@@ -20,7 +20,7 @@ from ..outputs.writing import atomic_write
 from ..paths import COCO_MODEL
 from . import from_torchvision
 from .migrations import FORMAT_VERSION, migrate
-from .unpickle import load_untrusted
+from .unpickling.untrusted import load_untrusted
 
 PHOTO_BYTES = 8  # of a `photo_key`
 WEIGHT_KEYS = ("blobs", "state_dict", "model_state_dict")  # other trainers' names for "model"

@@ -4,8 +4,8 @@ import logging
 import os
 from pathlib import Path
 
-from ..data import load_dataset
 from ..data.dataset import Record
+from ..data.loading import load_dataset_together
 from ..data.named_splits import INFERRED, Datasets, Photos, photos_of
 from ..data.splits import choose_shuffled
 from ..errors import InputError
@@ -45,7 +45,7 @@ def trained_photos(checkpoint: Checkpoint, root: str = "", *, resumed: bool = Fa
 
 def _trained_records(checkpoint: Checkpoint, folder: str, resumed: bool) -> list[Record]:
     try:
-        dataset = load_dataset(
+        dataset = load_dataset_together(
             folder,
             checkpoint.stored("DATASETS.FORMAT") or None,
             keypoints=bool(checkpoint.stored("MODEL.KEYPOINT_ON")),

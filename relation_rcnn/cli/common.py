@@ -12,10 +12,9 @@ from pathlib import Path
 from .. import MISSING_DETECTRON2
 from ..checkpoints.user_modules import imported
 from ..data import FORMATS
-from ..errors import InputError, Interrupted
+from ..errors import DETECTRON2_WARNINGS, InputError, Interrupted
 from .tuning import tune_process
 
-DETECTRON2_WARNINGS = "torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list"
 CONFIG_KEY = re.compile(
     r"(MODEL|INPUT|DATASETS|DATALOADER|SOLVER|TEST|GLOBAL)\.\w[\w.]*"
     r"|OUTPUT_DIR|SEED|CUDNN_BENCHMARK|VIS_PERIOD"
@@ -108,7 +107,6 @@ def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
     tune_process()
     try:
         with warnings.catch_warnings():
-            # Detectron2 0.6 calls its libraries in deprecated ways, which users cannot change.
             warnings.filterwarnings("ignore", message=DETECTRON2_WARNINGS)
             with imported(comma_separated(list(imports))):
                 return run()

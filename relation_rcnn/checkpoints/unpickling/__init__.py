@@ -1,0 +1,1 @@
+"""Opening checkpoints with only the classes that cannot run code."""
