@@ -7,6 +7,11 @@ import sys
 from support import PHOTOS, ROOT, SMALL_INPUT, words
 
 
+def test_the_environments_start_up_file_lets_onnxruntime_come_before_opencv():
+    code = f"import site; site.addsitedir({str(ROOT / 'tools')!r}); import onnxruntime, cv2"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_an_installed_copy_predicts_and_trains_outside_the_checkout(tmp_path, shapes):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("relation_rcnn", "configs"):

@@ -11,11 +11,10 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.config.compat import guess_version
 
-from ..config import add_relation_config
 from ..errors import InputError
 from ..paths import CONFIGS
 from .format import Checkpoint
-from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys
+from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys, own_defaults
 from .user_modules import config_functions, imported_names
 
 ConfigSource = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory
@@ -54,8 +53,8 @@ def merge_stored(cfg: CfgNode, checkpoint: Checkpoint, *, whole_run: bool = Fals
     """
     stock, skipped = get_cfg(), {"MODEL.DEVICE", "MODEL.WEIGHTS"}
     if not whole_run:
-        add_relation_config(ours := get_cfg())
-        skipped |= {key for key in flatten(ours) if key.split(".")[0] not in MODEL_SECTIONS}
+        ours = flatten(own_defaults())
+        skipped |= {key for key in ours if key.split(".")[0] not in MODEL_SECTIONS}
     with _explained(cfg, f"the config in {checkpoint.path}"):
         # What it does not store had Detectron2's default, which the user's modules may change.
         for config in (stock, CfgNode(checkpoint.config)):
@@ -96,6 +95,8 @@ def _find(name: str) -> str:
         raise InputError(f"The config file {name} does not exist.")
     if path.suffix == ".py":
         raise InputError(f"{name} is a LazyConfig, which only train_net.py runs.")
+    if not path.stat().st_size:
+        raise InputError(f"The config file {name} is empty.")
     return str(path)
 
 

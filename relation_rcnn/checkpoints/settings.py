@@ -18,9 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 
-from ..config import add_relation_config
 from ..data.mirroring import find_mirroring
 from ..data.named_splits import Split
 from ..errors import InputError
@@ -36,7 +35,14 @@ from ..paths import FPN, TINY
 from .format import Checkpoint, read_checkpoint
 from .merging import ConfigSource, merge_config, merge_stored, merge_values, parse_overrides
 from .registered_parts import refuse_unregistered
-from .unknown_keys import UPSTREAM_KEYS, flatten, new_keys, refuse_ignored
+from .unknown_keys import (
+    UPSTREAM_KEYS,
+    add_missing,
+    flatten,
+    new_keys,
+    own_defaults,
+    refuse_ignored,
+)
 from .user_modules import config_functions, imported_names
 
 logger = logging.getLogger(__name__)
@@ -50,10 +56,10 @@ MIRRORED, SIDED = "INPUT.MIRRORED_CLASSES", "INPUT.SIDED_LABELS"
 
 def default_config() -> CfgNode:
     """Detectron2's defaults with the project's keys and the user's, on a GPU if there is one."""
-    cfg = get_cfg()
-    add_relation_config(cfg)
+    cfg = own_defaults()
     for add_keys in config_functions():
         add_keys(cfg)
+    add_missing(cfg, own_defaults())  # a user's section may replace one of that name, as TIMM
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     return cfg
 
@@ -283,10 +289,10 @@ def _read(weights: Weights) -> Checkpoint | None:
 
 
 def _check(cfg: CfgNode, *, training: bool) -> None:
-    add_relation_config(ours := get_cfg())
     values, defaults = flatten(cfg), default_config()
-    for key, default in flatten(ours).items():
-        if values.get(key) is None and default is not None:
+    for key, default in flatten(own_defaults()).items():
+        is_norm = key.endswith(".NORM")  # Detectron2 takes None for no normalisation
+        if values.get(key) is None and default is not None and not is_norm:
             raise InputError(f"The config gives {key} no value.")
     refuse_unregistered(cfg)
     refuse_ignored(cfg, defaults, training=training)

@@ -7,6 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 
+from ..config import add_relation_config
 from ..errors import InputError
 
 # The keys that upstream Detectron2 has and conda-forge's 0.6 lacks, each with upstream's default,
@@ -23,6 +24,20 @@ UPSTREAM_KEYS: dict[str, Any] = {
     "SOLVER.RESCALE_INTERVAL": False,
 }
 DUMPED_SHARE = 0.75  # of Detectron2's keys. Its older releases had fewer; no one writes so many.
+
+
+def own_defaults() -> CfgNode:
+    """This build of Detectron2's defaults and this project's, with none of the user's."""
+    cfg = get_cfg()
+    add_relation_config(cfg)
+    return cfg
+
+
+def add_missing(cfg: CfgNode, defaults: CfgNode) -> None:
+    """Give `cfg` each key of `defaults` that it lacks."""
+    for name, value in defaults.items():
+        if isinstance(cfg.setdefault(name, value), CfgNode) and isinstance(value, CfgNode):
+            add_missing(cfg[name], value)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -20,6 +20,7 @@ OWN = {
     "MODEL.MY_NET.VERSION": "2027",
     "MODEL.RESNETS.RES4_DILATION": 2,
     "DATASETS.VAL": ["a", "b"],
+    "MODEL.FPN.NORM": None,
     "TRACKER.NAME": None,
 }
 

@@ -18,6 +18,7 @@ from detectron2.config import CfgNode
 
 def add_my_config(cfg):
     cfg.MINE = CfgNode({"WIDTH": 8, "SIZES": (1, 2)})
+    cfg.MODEL.TIMM = CfgNode({"BASE_NAME": "resnet50"})
     cfg.MODEL.RPN.NMS_THRESH = 0.5
 
 def add_other_config(cfg, dataset):
