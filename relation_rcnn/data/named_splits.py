@@ -12,10 +12,13 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import InputError
-from .dataset import Dataset, Record, reindex
+from .dataset import Dataset, Labels, Record, reindex
 from .formats.class_names import class_key
-from .loading import load_dataset
+from .formats.registered import check_sizes, has_own_json, read_registered
+from .loading import load_dataset_together
+from .records import settle_keypoints
 from .registration import register_records
+from .sides import flip_pairs
 from .splits import canonical_split, original_of, photo_key
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,8 @@ INFERRED = "0" * 16
 
 @dataclass(frozen=True)
 class Split:
+    """Records with their classes. Whatever their source, their boxes are `XYWH_ABS`."""
+
     label: str
     records: list[dict[str, Any]]
     classes: list[str]
@@ -35,6 +40,7 @@ class Split:
     catalog_name: str | None = None  # set if the user or Detectron2 registered it
     keypoint_flips: Sequence[tuple[str, str]] = ()  # the keypoints that mirroring swaps
     left_out: int = 0  # the images taken out of it, because the model was trained on them
+    images_checked: bool = True  # a registered dataset's are not opened when it is read
 
     @property
     def objects(self) -> list[dict[str, Any]]:
@@ -61,7 +67,16 @@ class Split:
         records = reindex(self.records, respelled(self.classes, classes), classes)
         return replace(self, records=records, classes=classes, catalog_name=None)
 
+    def for_scoring(self) -> "Split":
+        """The split, such that `register` gives a dataset whose `json_file` holds its labels."""
+        if not self.images_checked:
+            check_sizes(self.label, self.records)
+        if self.catalog_name and not has_own_json(self.catalog_name, self.records):
+            return replace(self, catalog_name=None)
+        return self
+
     def register(self) -> str:
+        """Its name in the catalogue. A user's mapper gets the records as they were registered."""
         return self.catalog_name or register_records(
             self.records,
             self.classes,
@@ -177,11 +192,14 @@ class Datasets:
         if Path(name).is_file():
             dataset = self._load(name)
             return _split_of(dataset, next(iter(dataset.splits)))
-        raise InputError(f"The dataset {name!r} is neither registered nor a COCO JSON file.")
+        raise InputError(
+            f"The dataset {name!r} is neither registered nor a COCO JSON file. If your own code "
+            "registers it, name that module with --import. For a dataset's folder, pass --data."
+        )
 
     def _load(self, path: str) -> Dataset:
         cfg = self._cfg
-        dataset = load_dataset(
+        dataset = load_dataset_together(
             path,
             cfg.DATASETS.FORMAT or None,
             keypoints=cfg.MODEL.KEYPOINT_ON,
@@ -242,19 +260,19 @@ def _split_of(dataset: Dataset, name: str) -> Split:
 
 
 def _registered(name: str) -> Split:
-    try:
-        records = DatasetCatalog.get(name)
-    except OSError as error:
-        raise InputError(
-            f"The dataset {name} is not here ({error}). Pass --data DIR for your own data, "
-            "or set DETECTRON2_DATASETS to the folder that holds Detectron2's."
-        ) from None
+    records, mappable = read_registered(name)
     metadata = MetadataCatalog.get(name)
-    if not metadata.get("thing_classes"):
-        raise InputError(f"The dataset {name} is registered without thing_classes.")
     classes = list(metadata.thing_classes)
     if ids := metadata.get("thing_dataset_id_to_contiguous_id"):
         category_ids = {classes[index]: own for own, index in ids.items()}
         records = [record | {"category_ids": category_ids} for record in records]
-    keypoints, flips = metadata.get("keypoint_names"), metadata.get("keypoint_flip_map", ())
-    return Split(name, records, classes, classes, keypoints, name, flips)
+    labels = Labels(keypoint_names=list(metadata.get("keypoint_names") or ()))
+    keypoints = settle_keypoints(records, labels) or None
+    if labels.defects:
+        raise InputError(f"The dataset {name} cannot be read: {labels.defects[0]}.")
+    flips = metadata.get("keypoint_flip_map")
+    if keypoints and (flips is None or not labels.keypoint_names):
+        mappable, flips = False, flip_pairs(keypoints)
+    own_name = name if mappable else None
+    split = Split(name, records, classes, classes, keypoints, own_name, flips or ())
+    return replace(split, images_checked=False)

@@ -14,6 +14,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.builtin_meta import KEYPOINT_CONNECTION_RULES
 from detectron2.structures import BoxMode
 
+from . import masks
 from .dataset import Record
 from .keypoints import PERSON_KEYPOINTS, shifted
 from .sides import flip_pairs
@@ -29,9 +30,9 @@ def register_records(
 ) -> str:
     """Register records under a new name made from `label`, and return that name.
 
-    Their `category_id` must index `classes`. Where two records share an `image_id`, as those of
-    joined splits may, the registered copies are numbered afresh. `keypoint_flips` are the pairs
-    that swap in a mirror; by default the names tell.
+    Their boxes must be `XYWH_ABS`, and their `category_id` must index `classes`. Where two records
+    share an `image_id`, as those of joined splits may, the registered copies are numbered afresh.
+    `keypoint_flips` are the pairs that swap in a mirror; by default the names tell.
     """
     stem = re.sub(r"[^\w-]+", "_", label) or "dataset"
     candidates = (stem if index == 1 else f"{stem}_{index}" for index in count(1))
@@ -89,15 +90,18 @@ def _as_coco(records: list[Record], classes: Sequence[str]) -> dict[str, Any]:
 
 
 def _coco_fields(annotation: Record) -> dict[str, Any]:
-    bbox = list(BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYWH_ABS))
+    bbox, mask = annotation["bbox"], annotation.get("segmentation")
+    area = annotation.get("area")
+    if area is None:
+        area = masks.area(mask) if mask else bbox[2] * bbox[3]
     fields = {
         "category_id": annotation["category_id"],
         "bbox": bbox,
-        "area": annotation.get("area", bbox[2] * bbox[3]),
+        "area": area,
         "iscrowd": annotation.get("iscrowd", 0),
     }
-    if "segmentation" in annotation:
-        fields["segmentation"] = annotation["segmentation"]
+    if mask:
+        fields["segmentation"] = mask
     if "keypoints" in annotation:
         fields["keypoints"] = shifted(annotation["keypoints"], -0.5)
         fields["num_keypoints"] = sum(visible > 0 for visible in annotation["keypoints"][2::3])

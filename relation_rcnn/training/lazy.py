@@ -15,6 +15,7 @@ from torch import nn
 
 from ..checkpoints.format import read_checkpoint
 from ..checkpoints.weights import load_for_inference, load_for_training
+from ..data.formats.registered import mend_voc_loader
 from ..outputs.run_folder import claimed, earlier_run
 from ..paths import silence_telemetry
 from .launch import data_parallel
@@ -22,6 +23,7 @@ from .launch import data_parallel
 
 def run(args: argparse.Namespace) -> None:
     silence_telemetry()
+    mend_voc_loader()
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
     with nullcontext() if args.eval_only else claimed(Path(cfg.train.output_dir)):
         _run(cfg, args)
