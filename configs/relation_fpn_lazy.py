@@ -42,6 +42,8 @@ roi_heads = L(RelationROIHeads)(
         input_shape=1024,
         num_classes="${..num_classes}",
         box2box_transform=L(Box2BoxTransform)(weights=(10, 10, 5, 5)),
+        test_score_thresh=0.05,
+        test_topk_per_image=100,
     ),
     box_in_features=list(STRIDES)[:4],
     box_pooler=L(ROIPooler)(

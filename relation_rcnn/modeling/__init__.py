@@ -3,6 +3,7 @@
 from . import anchors  # noqa: F401
 from .backbones import TimmBackbone
 from .box_head import RelationBoxHead
+from .deformable_pooler import DeformableROIPooler
 from .learned_nms import LearnedNMS
 from .postprocessing import NMS, POSTPROCESSOR_REGISTRY, PostProcessor, SoftNMS, build_postprocessor
 from .refiner import BoxRefiner
@@ -13,6 +14,7 @@ __all__ = [
     "NMS",
     "POSTPROCESSOR_REGISTRY",
     "BoxRefiner",
+    "DeformableROIPooler",
     "LearnedNMS",
     "PostProcessor",
     "RelationBoxHead",

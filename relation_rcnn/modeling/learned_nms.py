@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..layers import DuplicateRemoval, OverlapNetwork
 from ..layers.candidates import best_of_each_class, best_of_image
+from ..layers.constants import constant
 from ..layers.float32 import full_precision
 from ..layers.nms.targets import duplicate_targets
 from ..layers.predictions import Detections, Predictions
@@ -31,6 +32,8 @@ EPSILON = 1e-6
 class LearnedNMS(PostProcessor):
     """Scores each candidate s0 * mean(s1), with no greedy NMS behind it."""
 
+    reads_features = True
+
     @configurable
     def __init__(
         self,
@@ -45,8 +48,8 @@ class LearnedNMS(PostProcessor):
         calibrate: bool = True,
         geometry: str = "overlap",
         pretrained: bool = True,
-        score_threshold: float = 0.05,
-        detections_per_image: int = 100,
+        score_threshold: float | None = None,
+        detections_per_image: int | None = None,
         **network_options: Any,
     ) -> None:
         """
@@ -196,7 +199,7 @@ class LearnedNMS(PostProcessor):
     ) -> Tensor:
         candidates, each = self._score_candidates(predictions, threshold, len(target))
         truth = target.gt_boxes.tensor, target.gt_classes
-        wanted = duplicate_targets(candidates, *truth, each.new_tensor(self.iou_thresholds))
+        wanted = duplicate_targets(candidates, *truth, constant(self.iou_thresholds, each))
         hit, miss = (each + EPSILON).log(), (1 - each + EPSILON).log()
         duplicates = -torch.where(wanted > 0, self.positive_weight * hit, miss).mean(dim=1).sum()
         final = self._combined(each.detach(), predictions)
@@ -223,5 +226,5 @@ class LearnedNMS(PostProcessor):
 
 def _correct(found: Detections, target: Instances) -> Tensor:
     """(M,): 1 for each object's best-scored detection at CORRECT_IOU."""
-    threshold = found.scores.new_tensor([CORRECT_IOU])
+    threshold = constant([CORRECT_IOU], found.scores)
     return duplicate_targets(found, target.gt_boxes.tensor, target.gt_classes, threshold)[:, 0]

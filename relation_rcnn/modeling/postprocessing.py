@@ -15,25 +15,57 @@ from ..layers.predictions import Detections, Predictions
 
 POSTPROCESSOR_REGISTRY = Registry("POSTPROCESSOR")
 POSTPROCESSOR_REGISTRY.__doc__ = "Holds `PostProcessor` classes, which are called with `cls(cfg)`."
+# What `FastRCNNOutputLayers` calls each setting.
+PREDICTOR_NAMES = {
+    "score_threshold": "test_score_thresh",
+    "detections_per_image": "test_topk_per_image",
+    "iou_threshold": "test_nms_thresh",
+}
 
 
-def build_postprocessor(cfg: CfgNode) -> "PostProcessor":
+def build_postprocessor(cfg: CfgNode, feature_dim: int | None = None) -> "PostProcessor":
+    """`feature_dim` is the width of the box head's output; by default, the config tells."""
     name = cfg.MODEL.POSTPROCESSOR.NAME
     if name not in POSTPROCESSOR_REGISTRY:
         names = ", ".join(key for key, _ in POSTPROCESSOR_REGISTRY)
         raise InputError(f"MODEL.POSTPROCESSOR.NAME is {name!r}; it must be one of {names}.")
-    return POSTPROCESSOR_REGISTRY.get(name)(cfg)
+    kind = POSTPROCESSOR_REGISTRY.get(name)
+    return kind(cfg, feature_dim=feature_dim) if feature_dim and kind.reads_features else kind(cfg)
 
 
 class PostProcessor(nn.Module):
-    """Turns one image's box-head predictions into detections. Subclasses define `rescore`."""
+    """Turns one image's box-head predictions into detections. Subclasses define `rescore`.
+
+    Args:
+        score_threshold: on the final scores. Default: 0.05, or in ROI heads their box predictor's
+            `test_score_thresh`.
+        detections_per_image: the most that are kept. Default: 100, or in ROI heads their box
+            predictor's `test_topk_per_image`.
+    """
 
     starts_safely = True  # whether it works when a checkpoint has none of its weights
+    reads_features = False  # whether its constructor takes the box head's `feature_dim`
 
-    def __init__(self, *, score_threshold: float = 0.05, detections_per_image: int = 100) -> None:
+    def __init__(
+        self, *, score_threshold: float | None = None, detections_per_image: int | None = None
+    ) -> None:
         super().__init__()
-        self.score_threshold = score_threshold
-        self.detections_per_image = detections_per_image
+        self._defaults: dict[str, float] = {}  # of the settings that it was not given
+        self.score_threshold: float = self._option("score_threshold", score_threshold, 0.05)
+        self.detections_per_image: int = self._option(
+            "detections_per_image", detections_per_image, 100
+        )
+
+    def take_defaults(self, predictor: nn.Module) -> None:
+        """Take from a stock box predictor each of the settings that this was not given."""
+        for name, default in self._defaults.items():
+            if getattr(self, name) == default:
+                setattr(self, name, getattr(predictor, PREDICTOR_NAMES[name], default))
+
+    def _option(self, name: str, given: Any, default: float) -> Any:
+        if given is None:
+            self._defaults[name] = default
+        return default if given is None else given
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -63,9 +95,9 @@ class NMS(PostProcessor):
     """Greedy NMS in each class, as in stock Detectron2."""
 
     @configurable
-    def __init__(self, *, iou_threshold: float = 0.5, **options: Any) -> None:
+    def __init__(self, *, iou_threshold: float | None = None, **options: Any) -> None:
         super().__init__(**options)
-        self.iou_threshold = iou_threshold
+        self.iou_threshold = self._option("iou_threshold", iou_threshold, 0.5)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -87,7 +119,7 @@ class SoftNMS(PostProcessor):
         *,
         method: str = "gaussian",
         sigma: float = 0.5,
-        iou_threshold: float = 0.5,
+        iou_threshold: float | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -97,7 +129,7 @@ class SoftNMS(PostProcessor):
             raise InputError(f"SOFT_NMS.SIGMA is {sigma}; it must be above 0.")
         self.method = method
         self.sigma = sigma
-        self.iou_threshold = iou_threshold
+        self.iou_threshold = self._option("iou_threshold", iou_threshold, 0.5)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

@@ -110,8 +110,8 @@ class BoxRefiner(nn.Module):
     def crops(self, image: ImageFeatures, corner: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """The pixels (R, 3, 48, 48) and the maps (R, C, 12, 12) around `boxes` (R, 4)."""
         with full_precision(boxes):
-            order = [2, 1, 0] if self.bgr else [0, 1, 2]
-            pixels = image.pixels.float()[:, order] * self.pixel_std[order, None, None]
+            pixels = image.pixels.float() * self.pixel_std[:, None, None]
+            pixels = pixels.flip(1) if self.bgr else pixels
             return (
                 crop_pixels(pixels, corner, boxes, PIXEL_SIDE),
                 crop_maps(image.maps, self.strides, boxes, MAP_SIDE),

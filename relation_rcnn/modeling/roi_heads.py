@@ -3,13 +3,14 @@
 Shapes: N proposals of one image, K classes. In training, ground-truth boxes follow the N.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec, shapes_to_tensor
+from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY, GeneralizedRCNN, StandardROIHeads
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
@@ -20,13 +21,17 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..layers.constants import constant
 from ..layers.float32 import at_least_float32, full_precision
 from ..layers.nms.rivals import Rivals
 from ..layers.predictions import Detections, Predictions
 from .box_head import RelationBoxHead
 from .crowds import PROPOSALS_PER_DETECTION, crowd_limit
+from .deformable_pooler import DeformableROIPooler
+from .guard import refuse_rotated
 from .postprocessing import PostProcessor, build_postprocessor
 from .refiner import BoxRefiner, ImageFeatures
+from .res5 import c4_parts, is_c4
 from .sampling import attach_targets, hardest, label_proposals
 
 
@@ -54,7 +59,10 @@ class RelationROIHeads(StandardROIHeads):
 
     The box head sees the same kind of proposal set in training as in testing, and only the loss
     is sampled. Ground-truth boxes added in training are never keys or candidates.
+    Under a C4 config, they take the place of `Res5ROIHeads`.
     """
+
+    runs_relation_parts = True
 
     @configurable
     def __init__(
@@ -64,19 +72,26 @@ class RelationROIHeads(StandardROIHeads):
         refiner: BoxRefiner | None = None,
         loss_sampling: str = "random",
         max_proposals: int | None = None,
+        res5: nn.Module | None = None,
         **kwargs: Any,
     ) -> None:
         """
         Args:
-            postprocessor: turns the scored boxes into detections.
+            postprocessor: turns the scored boxes into detections. A threshold or limit that it was
+                not given is the box predictor's.
             refiner: corrects the boxes before that. Training the detector undoes its fit.
             loss_sampling: "random", as in stock Detectron2, or "ohem".
             max_proposals: the number of proposals in testing; training keeps no more, unless the
                 image is crowded.
+            res5: in a C4 model, what runs on each pooled region, for the box and the mask head.
         """
         super().__init__(**kwargs)
         if loss_sampling not in ("random", "ohem"):
             raise InputError(f"LOSS_SAMPLING is {loss_sampling!r}; it must be 'random' or 'ohem'.")
+        self.res5 = res5
+        if res5 is not None and self.mask_on:
+            self.mask_pooler = self._pool
+        postprocessor.take_defaults(self.stages[-1].predictor)
         self.refiner = refiner
         self.postprocessor = postprocessor
         self.loss_sampling = loss_sampling
@@ -86,12 +101,25 @@ class RelationROIHeads(StandardROIHeads):
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         precomputed = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
         generated = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
-        return super().from_config(cfg, input_shape) | {
-            "postprocessor": build_postprocessor(cfg),
+        refuse_rotated(cfg)
+        parts = super().from_config(cfg, input_shape)
+        if cfg.MODEL.ROI_BOX_HEAD.get("DEFORMABLE_POOLING"):
+            parts["box_pooler"] = DeformableROIPooler(cfg, input_shape)
+        last_head = parts["box_heads"][-1] if "box_heads" in parts else parts["box_head"]
+        return parts | {
+            "postprocessor": build_postprocessor(cfg, feature_dim(last_head)),
             "refiner": BoxRefiner(cfg, input_shape) if cfg.MODEL.REFINER.ENABLED else None,
             "loss_sampling": cfg.MODEL.RELATION.LOSS_SAMPLING,
             "max_proposals": precomputed if cfg.MODEL.LOAD_PROPOSALS else generated,
         }
+
+    @classmethod
+    def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return (c4_parts if is_c4(cfg) else super()._init_box_head)(cfg, input_shape)
+
+    @classmethod
+    def _init_mask_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return {} if is_c4(cfg) else super()._init_mask_head(cfg, input_shape)
 
     @property
     def stages(self) -> list[Stage]:
@@ -149,6 +177,10 @@ class RelationROIHeads(StandardROIHeads):
             if isinstance(module, Rivals):
                 module.reset()
 
+    def _pool(self, maps: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        x = self.box_pooler(maps, boxes)
+        return x if self.res5 is None else self.res5(x)
+
     def _run_stages(
         self,
         features: dict[str, Tensor],
@@ -160,7 +192,7 @@ class RelationROIHeads(StandardROIHeads):
         stages = self.stages
         outputs = []
         for head, predictor, _ in stages:
-            x = self.box_pooler(maps, [Boxes(b) for b in boxes])
+            x = self._pool(maps, [Boxes(b) for b in boxes])
             if self.training and len(stages) > 1:
                 x = _ScaleGradient.apply(x, 1 / len(stages))
             x = head(x, boxes, num_keys) if isinstance(head, RelationBoxHead) else head(x)
@@ -235,6 +267,12 @@ class RelationCascadeROIHeads(RelationROIHeads, CascadeROIHeads):
         return [Stage(*s) for s in zip(self.box_head, self.box_predictor, self.proposal_matchers)]
 
 
+def feature_dim(box_head: nn.Module) -> int:
+    """The length of the feature that a box head gives for each proposal."""
+    shape: Any = box_head.output_shape
+    return math.prod(side or 1 for side in (shape.channels, shape.height, shape.width))
+
+
 def predict_boxes(model: GeneralizedRCNN, image: dict[str, Any] | ImageList) -> Predictions:
     """Run a model with these heads on one input, up to its post-processor."""
     images, features, predictions = run_box_head(model, image)
@@ -272,7 +310,7 @@ def _decode(
         boxes = predictor.box2box_transform.apply_deltas(
             per_class.flatten(0, 1), proposals[:, None].expand_as(per_class).flatten(0, 1)
         )
-    corner = shapes_to_tensor([size[1], size[0]]).to(boxes)
+    corner = constant([size[1], size[0]], boxes)
     boxes = boxes.view_as(per_class).clamp(min=0).minimum(torch.cat([corner, corner]))
     return StageOutput(proposals, x, logits, deltas, boxes, scores[:, :-1], corner)
 

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNNWithTTA
+from detectron2.modeling import GeneralizedRCNNWithTTA, PanopticFPN
 from detectron2.structures import Instances
 from fvcore.transforms import HFlipTransform, TransformList
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..layers.constants import constant
 from ..layers.predictions import Predictions
+from .guard import require_rcnn
 from .roi_heads import RelationROIHeads, predict_boxes, to_instances
 
 
@@ -24,6 +26,9 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         if cfg.MODEL.KEYPOINT_ON:
             raise InputError("Detectron2 has no test-time augmentation (TEST.AUG) for keypoints.")
+        require_rcnn(cfg, "TEST.AUG")
+        if isinstance(model, PanopticFPN):
+            raise InputError("Detectron2 has no test-time augmentation (TEST.AUG) for PanopticFPN.")
         if not isinstance(model.roi_heads, RelationROIHeads):
             raise InputError("TEST.AUG needs MODEL.ROI_HEADS.NAME RelationROIHeads.")
         super().__init__(cfg, model, batch_size=1)  # padding would change the detections
@@ -49,7 +54,7 @@ class RelationRCNNWithTTA(GeneralizedRCNNWithTTA):
                 )
             )
         boxes, scores, features, proposals = map(torch.cat, zip(*parts))
-        corner = boxes.new_tensor([views[0]["width"], views[0]["height"]])
+        corner = constant([views[0]["width"], views[0]["height"]], boxes)
         iou = torch.cat(ious) if ious else None
         return Predictions(boxes, scores, features, proposals, corner, iou), None, None
 

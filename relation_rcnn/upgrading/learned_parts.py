@@ -11,6 +11,7 @@ from detectron2.modeling import GeneralizedRCNN
 from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Results, box_ap, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
+from ..modeling.roi_heads import feature_dim
 from .frozen_detector import FrozenDetector, View, random_views
 from .nms_fitting import fit_learned_nms
 from .refiner_fitting import fit_refiner, fit_step_size
@@ -72,6 +73,7 @@ class PartFitter:
         self.records = [r for split in train for r in split.with_classes(class_names).records]
         self.steps = steps or default_steps(len(self.records))
         self._unlabelled = list(set.intersection(*(set(s.lacks(class_names)) for s in train)))
+        self._feature_dim = feature_dim(model.roi_heads.stages[-1].head)
         self.parts = Parts(model.roi_heads.refiner, model.roi_heads.postprocessor)
         if self.validate:
             before = self.validate(self.parts.refiner, self.parts.postprocessor)
@@ -94,8 +96,15 @@ class PartFitter:
         if kept or self._gains_under_soft_nms(refiner):
             self._refiner = refiner
 
-    def fit_learned_nms(self, start: LearnedNMS) -> None:
-        """Fit a copy of `start` behind the refiner. Keep it, or else `start`, if it gains."""
+    def fit_learned_nms(self, start: LearnedNMS | None = None) -> None:
+        """Fit a copy of `start` behind the refiner. Keep it, or else `start`, if it gains.
+
+        By default `start` is the model's own learned NMS, or the portable one if it has none.
+        """
+        if start is None and isinstance(self.parts.postprocessor, LearnedNMS):
+            start = self.parts.postprocessor
+        elif start is None:
+            start = LearnedNMS(self.cfg, feature_dim=self._feature_dim).to(self.cfg.MODEL.DEVICE)
         refiner = self._refiner
         self.detector.use_refiner(refiner)
         cache = self.detector.cache(self._views(NMS_VIEWS), "Detecting")
