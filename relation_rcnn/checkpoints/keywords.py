@@ -1,7 +1,7 @@
 """The keywords of `train`, `evaluate`, `upgrade` and `export` that stand for config keys."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 from .merging import as_opts
@@ -22,7 +22,3 @@ def overrides(opts: Opts, **keywords: object) -> list[Any]:
     """KEY VALUE pairs: those for the keywords that are not None, and then `opts`, which win."""
     given = {KEYS[name]: str(value) for name, value in keywords.items() if value is not None}
     return [*as_opts(given), *(as_opts(opts) if isinstance(opts, Mapping) else opts)]
-
-
-def as_text(path: AnyPath | None) -> str | None:
-    return fspath(path) if path else None

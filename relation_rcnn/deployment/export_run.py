@@ -17,7 +17,8 @@ from torch import nn
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import encode_photos
-from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
+from ..checkpoints.keywords import AnyPath, Opts, overrides
+from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import trained_photos
 from ..checkpoints.settings import Settings
 from ..data import read_image
@@ -27,6 +28,7 @@ from ..inference.headroom import DETECTIONS
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
 from ..inference.overflow import watch_for_overflow
 from ..modeling.crowds import limits_of, room_for
+from ..modeling.guard import require_rcnn
 from ..outputs.calls import command
 from ..outputs.earlier import Earlier
 from ..outputs.writing import partial_file
@@ -45,7 +47,7 @@ def export(
     output: AnyPath = "model.onnx",
     data: AnyPath | None = None,
     format: str | None = None,
-    config_file: AnyPath | None = None,
+    config_file: ConfigSource | None = None,
     opts: Opts = (),
     class_names: Sequence[str] | None = None,
 ) -> Path:
@@ -56,7 +58,7 @@ def export(
         output: the file's name.
         data: a dataset, on whose first image the file is checked. Default: a bundled photo.
         format: which labels to read, in a folder that holds more than one kind.
-        config_file: default: the checkpoint's own.
+        config_file: a YAML file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         class_names: for weights that carry none.
 
@@ -73,7 +75,7 @@ def export(
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise InputError(f"--output is {output}; it must be a file name that ends in .onnx.")
     opts = [*overrides(opts, data=data, format=format), "MODEL.DEVICE", "cpu"]
-    settings = Settings.for_weights(as_text(config_file), as_text(weights), opts)
+    settings = Settings.for_weights(config_file, weights, opts)
     cfg, model, names = load_model(settings, class_names)
     _refuse_unexportable(cfg)
     photo = Datasets(cfg).to_score()[0].records[0]["file_name"] if cfg.DATASETS.ROOT else None
@@ -119,9 +121,10 @@ def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:
 
 
 def _refuse_unexportable(cfg: CfgNode) -> None:
+    require_rcnn(cfg, "export")
     model = cfg.MODEL
     reasons = {
-        "it has NMS after the box head; set MODEL.ROI_HEADS.NAME RelationROIHeads and "
+        "it has NMS after the box head; run upgrade, or give it relation ROI heads and set "
         "MODEL.POSTPROCESSOR.NAME LearnedNMS": model.POSTPROCESSOR.NAME != "LearnedNMS",
         "the file holds boxes only; set MODEL.MASK_ON False": model.MASK_ON,
         "the file holds boxes only; set MODEL.KEYPOINT_ON False": model.KEYPOINT_ON,
@@ -132,7 +135,7 @@ def _refuse_unexportable(cfg: CfgNode) -> None:
         ),
     }
     if found := [reason for reason, holds in reasons.items() if holds]:
-        raise InputError("\n  ".join(["This model cannot be exported:", *found]))
+        raise InputError(f"This model cannot be exported: {'. Also, '.join(found)}.")
 
 
 def _trace(detector: WholeDetector, image: np.ndarray) -> bytes:
@@ -170,6 +173,7 @@ def _metadata(settings: Settings, model: nn.Module, class_names: list[str]) -> d
         "score_threshold": str(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST),
         "detections_per_image": str(limits["detections_per_image"]),
         "proposals": str(limits["post_nms_topk"]),
+        "tile": json.dumps({"ENABLED": cfg.INPUT.TILE.ENABLED, "SIDE": cfg.INPUT.TILE.SIDE}),
         "trained_photos": encode_photos(trained_photos(settings.checkpoint)),
     }
 

@@ -13,7 +13,8 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
-from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
+from ..checkpoints.keywords import AnyPath, Opts, overrides
+from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
 from ..errors import InputError
@@ -40,7 +41,7 @@ def train(
     format: str | None = None,
     output: AnyPath | None = None,
     weights: AnyPath | None = None,
-    config_file: AnyPath | None = None,
+    config_file: ConfigSource | None = None,
     opts: Opts = (),
     epochs: float | None = None,
     seed: int | None = None,
@@ -56,7 +57,7 @@ def train(
         format: which labels to read, in a folder that holds more than one kind.
         output: the run's folder. Default: the config's OUTPUT_DIR.
         weights: the checkpoint to start from. Default: the config's.
-        config_file: default: the checkpoint's own, or else the one that suits the device.
+        config_file: a YAML file or a `CfgNode`. Default: the checkpoint's, or one for the device.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         epochs: default: the config file's length or, with no file, by the dataset's size.
         seed: makes the run repeatable.
@@ -73,7 +74,6 @@ def train(
         Interrupted: after Ctrl-C or SIGTERM, once a checkpoint to resume from is saved.
     """
     opts = overrides(opts, data=data, format=format, output=output, seed=seed, masks=masks or None)
-    config_file, weights = as_text(config_file), as_text(weights)
     folder = Path(Settings(config_file, opts).cfg.OUTPUT_DIR)
     job = partial(_train_here, folder, config_file, weights, opts, epochs, resume, trainer_class)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -86,8 +86,8 @@ def train(
 @command
 def _train_here(
     folder: Path,
-    config_file: str | None,
-    weights: str | None,
+    config_file: ConfigSource | None,
+    weights: AnyPath | None,
     opts: Sequence[Any],
     epochs: float | None,
     resume: bool,

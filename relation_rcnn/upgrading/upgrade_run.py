@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import write_checkpoint
-from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
+from ..checkpoints.keywords import AnyPath, Opts, overrides
+from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
 from ..data.named_splits import photos_in
@@ -20,13 +21,9 @@ from ..outputs.writing import write_json
 from ..seeding import seeded
 from .frozen_detector import THRESHOLD
 from .learned_parts import PartFitter, log_choice
+from .stock_heads import use_relation_heads
 
 logger = logging.getLogger(__name__)
-
-RELATION_HEADS = {
-    "StandardROIHeads": "RelationROIHeads",
-    "CascadeROIHeads": "RelationCascadeROIHeads",
-}
 
 
 @command
@@ -36,7 +33,7 @@ def upgrade(
     data: AnyPath | None = None,
     format: str | None = None,
     output: AnyPath = "output/upgrade",
-    config_file: AnyPath | None = None,
+    config_file: ConfigSource | None = None,
     opts: Opts = (),
     class_names: Sequence[str] | None = None,
     steps: int | None = None,
@@ -51,7 +48,7 @@ def upgrade(
         data: a dataset's folder, a YOLO data.yaml or a COCO JSON file. Default: the config's.
         format: which labels to read, in a folder that holds more than one kind.
         output: the folder for the new checkpoint and its results.
-        config_file: default: the checkpoint's own.
+        config_file: a YAML file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         class_names: for weights that carry none.
         steps: of fitting, for each part. Default: by the number of images.
@@ -68,11 +65,11 @@ def upgrade(
     if steps is not None and steps < 1:
         raise InputError(f"--steps is {steps}; it must be above 0.")
     opts = overrides(opts, data=data, format=format, output=output, seed=seed)
-    settings = Settings.for_weights(as_text(config_file), as_text(weights), opts)
+    settings = Settings.for_weights(config_file, weights, opts)
     folder = Path(settings.cfg.OUTPUT_DIR)
     with claimed(folder), seeded(max(settings.cfg.SEED, 0)):
         refuse_earlier_run(folder)
-        _use_relation_heads(settings)
+        use_relation_heads(settings)
         _upgrade(settings, class_names, steps, folder)
     return Run.in_folder(folder)
 
@@ -97,10 +94,7 @@ def _upgrade(
     parts.results["soft_nms"] = validate(parts.refiner, SoftNMS(cfg))
     if parts.refiner is not None:
         fitter.fit_refiner()
-    given = parts.postprocessor
-    fitter.fit_learned_nms(
-        given if isinstance(given, LearnedNMS) else LearnedNMS(cfg).to(model.device)
-    )
+    fitter.fit_learned_nms()
 
     model.roi_heads.refiner, model.roi_heads.postprocessor = parts.refiner, parts.postprocessor
     if isinstance(parts.postprocessor, LearnedNMS):
@@ -117,20 +111,3 @@ def _upgrade(
     for key, title in (("before", "Before"), ("soft_nms", "Soft-NMS"), ("after", "After")):
         logger.info("  %-9s %s", title, summary(parts.results[key]))
     logger.info("Wrote %s", output / "model_final.pth")
-
-
-def _use_relation_heads(settings: Settings) -> None:
-    """Make room for the new parts, while the model detects as the one that was given."""
-    model, checkpoint = settings.cfg.MODEL, settings.checkpoint
-    heads = RELATION_HEADS.get(model.ROI_HEADS.NAME, model.ROI_HEADS.NAME)
-    if model.META_ARCHITECTURE != "GeneralizedRCNN" or heads not in RELATION_HEADS.values():
-        raise InputError(
-            f"upgrade works on a GeneralizedRCNN with {' or '.join(RELATION_HEADS)}, not on "
-            f"{model.META_ARCHITECTURE} with {heads}."
-        )
-    if settings.cfg.TEST.AUG.ENABLED:
-        raise InputError("upgrade fits on single views: set TEST.AUG.ENABLED False.")
-    settings.require("MODEL.ROI_HEADS.NAME", heads)
-    settings.fit("MODEL.REFINER.ENABLED", True)
-    if model.POSTPROCESSOR.NAME == "LearnedNMS" and not (checkpoint and checkpoint.has_learned_nms):
-        settings.require("MODEL.POSTPROCESSOR.NAME", "NMS")  # stock weights under a relation config
