@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from relation_rcnn.checkpoints.building import Loaded
 from relation_rcnn.evaluation.evaluator import Evaluator, box_ap, score
-from relation_rcnn.evaluation.plots import SCORE, confusion_matrix
+from relation_rcnn.evaluation.thresholds import counts_at
 from relation_rcnn.modeling import NMS, BoxRefiner, PostProcessor, SoftNMS
 from relation_rcnn.outputs.console import messages
 from relation_rcnn.seeding import seeded
@@ -74,13 +74,7 @@ class Trial:
     def measure(self, cache: list[CachedPredictions], method: PostProcessor) -> dict[str, float]:
         """The evaluator's AP and AP50, and F1 at score 0.5."""
         results = score(self.test, detections_in(cache, method, self.cfg))["bbox"]
-        confident = {
-            image: [d for d in found if d["score"] >= SCORE]
-            for image, found in self.test.detections.items()
-        }
-        split = self.test.split
-        matrix = confusion_matrix(split.records, confident, len(split.classes))
-        f1 = 200 * np.trace(matrix) / (matrix[:-1].sum() + matrix[:, :-1].sum())
+        f1 = float(counts_at(self.test.matches(), 0.5).total().f1)
         return {"AP": results["AP"], "AP50": results["AP50"], "F1": f1}
 
 

@@ -1,29 +1,41 @@
-"""Score a detector on a dataset with the COCO evaluator."""
+"""Score a detector on a dataset, and report what it got wrong."""
 
 import argparse
 
-from .common import add_class_names_argument, add_data_arguments, as_overrides, class_names
+from .common import add_class_names_argument, add_data_arguments, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
-    parser.add_argument("--split", help="default: val or, with none, all that was not trained on")
     parser.add_argument("--output", metavar="DIR", help="default: output/eval")
     add_class_names_argument(parser)
+    add_scoring_arguments(parser)
+
+
+def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", help="default: val or, with none, all that was not trained on")
+    parser.add_argument(
+        "--confidence-threshold",
+        type=float,
+        metavar="SCORE",
+        help="the lowest score that the report counts (default: the best for F1 on validation)",
+    )
+    parser.add_argument(
+        "--tile",
+        nargs="?",
+        type=int,
+        const=True,
+        metavar="SIDE",
+        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
+    )
 
 
 def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False) -> int:
     from ..evaluation.eval_run import evaluate
     from ..outputs.console import messages
 
-    opts = as_overrides(data=args.data, format=args.format, output=args.output) + args.opts
+    flags = "weights data format split output config_file opts tile confidence_threshold"
+    keywords = {name: getattr(args, name, None) for name in flags.split()}
     with messages(verbose=verbose):
-        evaluate(
-            args.config_file,
-            args.weights,
-            opts,
-            split=args.split,
-            class_names=class_names(args),
-            resume=resume,
-        )
+        evaluate(**keywords, class_names=class_names(args), resume=resume)
     return 0

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,81 +11,143 @@ from detectron2.utils import comm
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import Checkpoint, decode_photos
+from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
 from ..checkpoints.merging import parse_overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings, is_exported
-from ..data.named_splits import Datasets, Split
+from ..data.named_splits import Datasets, Photos, Split
 from ..errors import InputError
 from ..inference.detector import Detector
 from ..inference.onnx_backend import OnnxBackend
 from ..modeling.crowds import crowd_limit
+from ..outputs.calls import command
 from ..outputs.console import some_of
 from ..outputs.earlier import Earlier
 from ..outputs.run_folder import claimed, earlier_run, holds_run
 from .evaluator import Evaluator, score_detector, summary
-from .plots import reports_in, write_reports
+from .reports import reports_in, write_reports
+from .thresholds import DEFAULT, Threshold, best_threshold
 
 logger = logging.getLogger(__name__)
 
 
+@command
 def evaluate(
-    config_file: str | None = None,
-    weights: str | None = None,
-    opts: Sequence[Any] = (),
     *,
+    weights: AnyPath | None = None,
+    data: AnyPath | None = None,
+    format: str | None = None,
     split: str | None = None,
-    class_names: list[str] | None = None,
+    output: AnyPath | None = None,
+    config_file: AnyPath | None = None,
+    opts: Opts = (),
+    class_names: Sequence[str] | None = None,
+    tile: int | bool | None = None,
+    confidence_threshold: float | None = None,
     resume: bool = False,
-) -> None:
-    """Score a checkpoint or an exported model on the validation data, or on `split`.
+) -> dict[str, Any]:
+    """Score a detector and write its reports, as `relation-rcnn eval` does.
 
-    With `resume`, the checkpoint is the last one in OUTPUT_DIR, as in Detectron2.
+    Args:
+        weights: a checkpoint, or an exported `.onnx` file. Default: the bundled model.
+        data: a dataset's folder, a YOLO data.yaml or a COCO JSON file. Default: the config's.
+        format: which labels to read, in a folder that holds more than one kind.
+        split: default: the validation split or, with none, all that was not trained on.
+        output: the folder for the reports. Default: `eval` in the config's OUTPUT_DIR.
+        config_file: default: the checkpoint's own.
+        opts: config overrides, as `["KEY", value, ...]` or a dictionary.
+        class_names: for weights that carry none.
+        tile: detect on tiles of this side, as `Detector` does. Default: as the checkpoint says.
+        confidence_threshold: the lowest score that precision, recall and the pictures count. AP
+            does not depend on it. Default: the one with the best F1 on the validation split.
+        resume: score the last checkpoint in the output folder, as Detectron2's flag does.
+
+    Returns:
+        The evaluator's dictionary, as in results.json: `["bbox"]["AP"]`, `["coverage"]`,
+        `["confidence"]["threshold"]` and so on. For several splits, that under each one's label.
+
+    Raises:
+        InputError: for a mistake in the arguments, the config or the data.
     """
+    threshold = None if confidence_threshold is None else Threshold.given(confidence_threshold)
+    opts, weights = overrides(opts, data=data, format=format, output=output), as_text(weights)
     if resume:
         weights = earlier_run(Path(Settings(config_file, opts).cfg.OUTPUT_DIR), True) or weights
     if is_exported(weights):
-        detector = Detector(weights, config_file, opts=opts, class_names=class_names)
+        detector = Detector(weights, config_file, opts=opts, class_names=class_names, tile=tile)
         assert isinstance(detector.backend, OnnxBackend)
         datasets = Datasets(detector.cfg, decode_photos(detector.backend.trained_photos))
         splits = datasets.to_score(split)
+        validation = [] if threshold else _validation(datasets, splits[0], named=bool(split))
     else:
         settings = Settings.for_weights(config_file, weights, opts)
         datasets = open_datasets(settings)
         splits = datasets.to_score(split)
-        settings.fit_to_crowds(max(s.most_objects for s in splits))
+        validation = [] if threshold else _validation(datasets, splits[0], named=bool(split))
+        settings.fit_to_crowds(max(s.most_objects for s in splits + validation))
         names = class_names or names_for(settings.checkpoint, splits[0])
         cfg, model, names = load_model(settings, names)
         settings.fit_test_mirroring(names, splits)
-        detector = Detector.from_model(cfg, model, names)
+        detector = Detector.from_model(cfg, model, names, tile=tile)
 
     cfg = detector.cfg
-    logger.info("Weights: %s", weights or cfg.MODEL.WEIGHTS)
-    output = Path(cfg.OUTPUT_DIR) / ("" if "OUTPUT_DIR" in parse_overrides(opts) else "eval")
-    if holds_run(output):
-        output /= "eval"
+    weights = weights or cfg.MODEL.WEIGHTS
+    logger.info("Weights: %s", weights)
+    folder = Path(cfg.OUTPUT_DIR) / ("" if "OUTPUT_DIR" in parse_overrides(opts) else "eval")
+    if holds_run(folder):
+        folder /= "eval"
     evaluators = [Evaluator(cfg, s, detector.class_names, trained=datasets.trained) for s in splits]
-    with claimed(output):
+    results: dict[str, Any] = {}
+    with claimed(folder):
         for evaluator in evaluators:
-            results = score_detector(evaluator, detector, evaluator.split)
-            logger.info("%s: %s", evaluator.split.label, summary(results))
+            scores = score_detector(evaluator, detector, evaluator.split)
+            logger.info("%s: %s", evaluator.split.label, summary(scores))
+        if not threshold and validation != splits[:1]:
+            threshold = _threshold_on(validation, detector, datasets.trained)
         if comm.is_main_process():
-            _replace_reports(output, evaluators)
+            results = _replace_reports(folder, evaluators, threshold, Path(weights).name)
     if is_exported(weights):
         _name_crowds_past(cfg.TEST.DETECTIONS_PER_IMAGE, splits)
+    return comm.all_gather(results)[0]
 
 
-def _replace_reports(output: Path, evaluators: list[Evaluator]) -> None:
+def _validation(datasets: Datasets, scored: Split, *, named: bool) -> list[Split]:
+    """The split to choose the threshold on, if there is one. It is never a test split."""
+    if not (named or scored.label.endswith("/test")):
+        return [scored]
+    for name in (None, "val"):  # the config's, and then the folder's
+        with suppress(InputError):  # a config may name data that is not on this machine
+            if found := [s for s in datasets.test(name) if not s.label.endswith("/test")]:
+                return found[:1]
+    return []
+
+
+def _threshold_on(validation: list[Split], detector: Detector, trained: Photos) -> Threshold:
+    """Run the detector on the validation split, only to choose the threshold."""
+    for split in validation:
+        if split.records and len(split.lacks(detector.class_names)) < len(detector.class_names):
+            logger.info("Choosing the confidence threshold on %s.", split.label)
+            evaluator = Evaluator(detector.cfg, split, detector.class_names, trained=trained)
+            score_detector(evaluator, detector, evaluator.split)
+            return best_threshold(evaluator.matches(), evaluator.lowest_score)
+    return DEFAULT
+
+
+def _replace_reports(
+    output: Path, evaluators: list[Evaluator], threshold: Threshold | None, model: str
+) -> dict[str, Any]:
     earlier = Earlier(output)
     with TemporaryDirectory(".partial", ".", output) as name:
         staged = Path(name)
-        write_reports(staged, evaluators)
+        results = write_reports(staged, evaluators, threshold, model)
         for path in reports_in(output):
             if not (staged / path.name).exists():  # it would pass for this model's
                 earlier.set_aside(path)
         for new in list(staged.iterdir()):
             earlier.replace(output / new.name, new)
-    logger.info("Wrote results.json, the detections and the reports to %s", output)
+    logger.info("Wrote report.html, results.json, the detections and the plots to %s", output)
     earlier.report()
+    return results
 
 
 def _name_crowds_past(limit: int, splits: Sequence[Split]) -> None:

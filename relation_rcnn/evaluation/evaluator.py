@@ -10,6 +10,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
@@ -24,6 +25,7 @@ from ..inference.torch_backend import TorchBackend
 from ..modeling.crowds import STOCK_LIMIT, crowd_limit, room_for
 from ..outputs.console import progress
 from .coverage import coverage, ground_truth, in_own_ids
+from .matching import Matches, match
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Evaluator(COCOEvaluator):
     Attributes:
         split: the split, with only the classes that are scored.
         coverage: what is scored and what is not, for results.json.
+        box_precision: COCOeval's for boxes, as (IoU, recall, class); None with no detections.
     """
 
     def __init__(
@@ -82,7 +85,14 @@ class Evaluator(COCOEvaluator):
         self._output_dir = None
         self.results: Results = {}
         self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id; with COCO's fields
-        self.curves: dict[str, Any] = {}  # COCOeval's precision array for each task
+        self.box_precision: np.ndarray | None = None
+        self._score_threshold = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
+
+    @property
+    def lowest_score(self) -> float:
+        """The score under which the model gave no detections."""
+        scores = [d["score"] for found in self.detections.values() for d in found]
+        return min([self._score_threshold, *scores])
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         """Take the detections of the split's classes, numbered as in the split."""
@@ -94,6 +104,10 @@ class Evaluator(COCOEvaluator):
     def evaluate(self, img_ids: Any = None) -> Results:
         self.results = dict(super().evaluate(img_ids))
         return self.results
+
+    def matches(self) -> Matches:
+        """The boxes that were last scored, each with the object that it found."""
+        return match(self.split, self.detections, self.coverage["max_detections"])
 
     def coco_results(self) -> list[dict[str, Any]]:
         """The detections that were last scored, as pycocotools loads them."""
@@ -115,9 +129,10 @@ class Evaluator(COCOEvaluator):
     ) -> dict[str, float]:
         results = super()._derive_coco_results(coco_eval, iou_type, class_names)
         if coco_eval is None:  # no detections at all is a score of 0, not an unknown one
-            self.curves.pop(iou_type, None)
+            self.box_precision = None
             return dict.fromkeys(results, 0.0 if self.coverage["classes_scored"] else math.nan)
-        self.curves[iou_type] = coco_eval.eval["precision"]
+        if iou_type == "bbox":  # for all sizes, and with the most detections
+            self.box_precision = coco_eval.eval["precision"][..., 0, -1]
         return results
 
 

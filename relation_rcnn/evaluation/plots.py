@@ -1,68 +1,61 @@
-"""What an evaluation leaves: results.json, the detections, and pictures of what the model did."""
+"""An evaluation's and a training run's pictures, as files of their own."""
 
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from pycocotools.mask import iou as coco_iou
 
 from ..data import read_image
 from ..outputs.drawing import draw_boxes
 from ..outputs.panels import grid, thumbnail, title_bar
-from ..outputs.writing import atomic_write, write_image, write_json
-from .evaluator import Evaluator
+from ..outputs.writing import atomic_write, write_image
+from .figures import Figures
+from .matching import IOU, Matches
 
 MOST_CLASSES = 30  # drawn in one picture: those with the most objects
-SCORE, IOU = 0.5, 0.5  # for the confusion matrix and the samples
 SAMPLES, SAMPLE_SIDE = 9, 520
 CURVES = "class_ap.png", "precision_recall.png"  # which need detections
 CONFUSION, PREDICTIONS = "confusion_matrix.png", "sample_predictions.jpg"
-COCO_FILES = "coco_instances_results", "coco_ground_truth"  # a second split's end in _2
+PICTURES = *CURVES, CONFUSION, PREDICTIONS
 
 
-def reports_in(folder: Path) -> list[Path]:
-    """The files in the folder that have the names of `write_reports`'s."""
-    coco = [f"{stem}{end}.json" for stem in COCO_FILES for end in ("", "_[0-9]", "_[0-9][0-9]")]
-    patterns = "results.json", *coco, *CURVES, CONFUSION, PREDICTIONS
-    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+def write_pictures(
+    output: Path, report: Figures, matches: Matches, precision: np.ndarray | None
+) -> None:
+    """Write PICTURES.
 
-
-def write_reports(output: Path, evaluators: list[Evaluator]) -> None:
-    """results.json, the detections and the labels for every split, and pictures for the first."""
-    results = {e.split.label: e.results | {"coverage": e.coverage} for e in evaluators}
-    first = evaluators[0]
-    write_json(output / "results.json", results if len(results) > 1 else results[first.split.label])
-    for number, evaluator in enumerate(evaluators, 1):
-        end = f"_{number}" if number > 1 else ""
-        for stem, make in zip(COCO_FILES, (evaluator.coco_results, evaluator.coco_ground_truth)):
-            with atomic_write(output / f"{stem}{end}.json") as file:
-                file.write(json.dumps(make()).encode())
-    records, classes = first.split.records, first.split.classes
-    found = {key: [d for d in ds if d["score"] >= SCORE] for key, ds in first.detections.items()}
-    matrix = confusion_matrix(records, found, len(classes))
-    shown = np.argsort(-matrix[:-1].sum(axis=1), kind="stable")[:MOST_CLASSES]
-    names = [classes[index].replace("$", r"\$") for index in shown]  # $ would start math text
+    Args:
+        report: what report.json holds.
+        precision: COCOeval's, as (IoU, recall, class), or None if there were no detections.
+    """
+    classes, threshold = report["classes"], report["confidence"]["threshold"]
+    shown = np.argsort([-row["hits"] - row["misses"] for row in classes], kind="stable")
+    shown = shown[:MOST_CLASSES]
+    names = [classes[index]["name"] for index in shown]
+    places = {name: place for place, name in enumerate([*names, None])}
+    matrix = np.zeros((len(places),) * 2, int)
+    for pair in report["confusions"]:
+        if pair["true"] in places and pair["predicted"] in places:
+            matrix[places[pair["true"]], places[pair["predicted"]]] = pair["count"]
+    names = [name.replace("$", r"\$") for name in names]  # $ would start math text
     note = ""
     if len(shown) < len(classes):
         note = f"\nthe {len(shown)} most frequent of {len(classes)} classes"
-    if "bbox" in first.curves:
-        precision = first.curves["bbox"][:, :, shown, 0, -1]  # IoU, recall, class
-        precision = np.ma.masked_less(precision, 0)
+    if precision is not None:
+        curves = np.ma.masked_less(precision[:, :, shown], 0)
         for axes, name in zip(
-            (_class_ap(precision, names), _precision_recall(precision[0], names)), CURVES
+            (_class_ap(curves, names), _precision_recall(curves[0], names)), CURVES
         ):
             _save(axes, output / name, note)
     else:
         for name in CURVES:  # an earlier model's would pass for this one's
             (output / name).unlink(missing_ok=True)
-    kept = [*shown, len(classes)]
-    _save(_confusion(matrix[np.ix_(kept, kept)], names), output / CONFUSION, note)
-    write_image(output / PREDICTIONS, _samples(records, found, classes))
+    _save(_confusion(matrix, names, threshold), output / CONFUSION, note)
+    write_image(output / PREDICTIONS, _samples(matches, threshold))
 
 
 def write_training_curves(output: Path) -> None:
@@ -86,29 +79,6 @@ def write_training_curves(output: Path) -> None:
             axes.set(xlim=(0, None), ylim=(0, None))
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
             _save(axes, output / f"{file}.png")
-
-
-def confusion_matrix(
-    records: list[dict[str, Any]], found: dict[Any, list[dict[str, Any]]], num_classes: int
-) -> np.ndarray:
-    """Counts by true class and predicted class. The last row and column are the background."""
-    matrix = np.zeros((num_classes + 1,) * 2, dtype=int)
-    for record in records:
-        objects = record["annotations"]
-        crowd = np.array([bool(box.get("iscrowd")) for box in objects], dtype=bool)
-        free = ~crowd
-        for detection in sorted(found.get(record["image_id"], []), key=lambda d: -d["score"]):
-            truth = np.array([box["bbox"] for box in objects], dtype=float).reshape(-1, 4)
-            overlap = np.ravel(coco_iou(np.array([detection["bbox"]]), truth, crowd.astype("u1")))
-            if (overlap * free).max(initial=0) >= IOU:
-                match = (overlap * free).argmax()
-                free[match] = False
-                matrix[objects[match]["category_id"], detection["class"]] += 1
-            elif (overlap * crowd).max(initial=0) < IOU:
-                matrix[-1, detection["class"]] += 1
-        for index in np.flatnonzero(free):
-            matrix[objects[index]["category_id"], -1] += 1
-    return matrix
 
 
 def _axes(title: str, x_label: str, y_label: str, size: tuple[float, float] = (8, 5)) -> Axes:
@@ -144,10 +114,10 @@ def _precision_recall(precision: np.ndarray, names: list[str]) -> Axes:
     return axes
 
 
-def _confusion(matrix: np.ndarray, names: list[str]) -> Axes:
+def _confusion(matrix: np.ndarray, names: list[str], threshold: float) -> Axes:
     side = 3.5 + 0.35 * len(names)
     axes = _axes(
-        f"Counts at score {SCORE} and IoU {IOU}, shaded by share of the row",
+        f"Counts at score {threshold:g} and IoU {IOU}, shaded by share of the row",
         "predicted",
         "true",
         (side, side),
@@ -162,22 +132,21 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Axes:
     return axes
 
 
-def _samples(
-    records: list[dict[str, Any]], found: dict[Any, list[dict[str, Any]]], classes: list[str]
-) -> np.ndarray:
-    panels = []
-    for record in records[:: max(len(records) // SAMPLES, 1)][:SAMPLES]:
-        small, scale = thumbnail(read_image(record["file_name"]), SAMPLE_SIDE)
-        detections = found.get(record["image_id"], [])
-        boxes = np.array([d["bbox"] for d in detections]).reshape(-1, 4) * scale
+def _samples(matches: Matches, threshold: float) -> np.ndarray:
+    records, classes = matches.split.records, matches.split.classes
+    confident, panels = matches.above(threshold).detections, []
+    for image in range(0, len(records), max(len(records) // SAMPLES, 1))[:SAMPLES]:
+        small, scale = thumbnail(read_image(records[image]["file_name"]), SAMPLE_SIDE)
+        found = confident[confident["image"] == image]
+        boxes = found["box"] * scale
         boxes[:, 2:] += boxes[:, :2]
-        labels = [f"{classes[d['class']]} {d['score']:.0%}" for d in detections]
+        labels = [f"{classes[row['label']]} {row['score']:.0%}" for row in found]
+        for box in matches.objects["box"][matches.objects["image"] == image]:
+            cv2.rectangle(small, [round(v * scale) for v in box], (255, 255, 255))
         panel = np.zeros((SAMPLE_SIDE, SAMPLE_SIDE, 3), np.uint8)
-        for box in record["annotations"]:
-            cv2.rectangle(small, [round(v * scale) for v in box["bbox"]], (255, 255, 255))
-        ids = [d["class"] for d in detections]
-        panel[: small.shape[0], : small.shape[1]] = draw_boxes(small, boxes, labels, ids)
-        name = Path(record["file_name"]).name[:22]
-        caption = f"{name}: {len(ids)} at score {SCORE}; labels in white"
+        panel[: small.shape[0], : small.shape[1]] = draw_boxes(small, boxes, labels, found["label"])
+        # OpenCV's font has ASCII alone, and it crashes on a name that is not UTF-8.
+        name = Path(records[image]["file_name"]).name[:22].encode("ascii", "replace").decode()
+        caption = f"{name}: {len(found)} at score {threshold:g}; labels in white"
         panels.append(np.vstack([title_bar(caption, SAMPLE_SIDE, 0.6), panel]))
     return grid(panels)

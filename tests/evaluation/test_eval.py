@@ -15,8 +15,6 @@ from support import (
     write_shapes,
 )
 
-from relation_rcnn.evaluation.plots import confusion_matrix
-
 
 def ap(folder):
     return results_in(folder)["bbox"]["AP"]
@@ -107,11 +105,3 @@ def test_eval_maps_nameless_weights_as_detectron2_does(tmp_path, capsys):
     weights = save_as_zoo(seeded_model(config(STOCK)), tmp_path / "stock.pkl")
     assert run("eval", "--data", data, "--weights", weights, "--output", tmp_path, NARROW) == 0
     assert "0 = shapes, 1 = disc, 2 = square" in capsys.readouterr().out
-
-
-def test_the_confusion_matrix_counts_hits_mixups_misses_and_crowds():
-    boxes = [[100 * i, 0, 50, 50] for i in range(5)]
-    objects = [{"bbox": boxes[i], "category_id": i % 2, "iscrowd": i == 3} for i in range(4)]
-    found = [{"bbox": boxes[i], "class": 0, "score": 0.9} for i in (0, 0, 1, 3, 4)]
-    matrix = confusion_matrix([{"image_id": 1, "annotations": objects}], {1: found}, 2)
-    assert matrix.tolist() == [[1, 0, 1], [1, 0, 0], [2, 0, 0]]
