@@ -28,6 +28,7 @@ $(ENV)/.created:
 	rm -r .bootstrap
 	touch $@
 
-$(ENV)/.installed: $(ENV)/.created setup.py
+$(ENV)/.installed: $(ENV)/.created setup.py tools/own_libstdcxx.pth
+	cp tools/own_libstdcxx.pth $(ENV)/lib/python3.12/site-packages/
 	$(BIN)/python -m pip install --quiet --editable ".[onnx,dev]"
 	touch $@

@@ -9,6 +9,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers share the cores
 
 
+@pytest.fixture(scope="session", autouse=True)
+def alike_with_a_gpu():
+    """With a GPU, tests run on it, but start from the bundled model and not the model zoo's.
+
+    Child processes, which no patch reaches, do not see it.
+    """
+    import torch
+    from iopath.common.file_io import HTTPURLHandler
+    from support import TINY
+
+    def refuse(handler, url, **options):
+        pytest.fail(f"A test would download {url}")
+
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda")  # CUDA reads the variable once, as it starts
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr("relation_rcnn.checkpoints.settings.default_config_file", lambda _: TINY)
+        patch.setattr(HTTPURLHandler, "_get_local_path", refuse)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder that holds the public datasets aquarium, bccd, coco and voc5."""

@@ -1,6 +1,7 @@
-"""Needs a GPU: `make gpu` runs these, then the speed benchmark."""
+"""Needs a GPU. `make gpu` runs these alone, then the speed benchmark."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from relation_rcnn import Detector
 from relation_rcnn.layers import RelationModule
 from relation_rcnn.speed import accelerate
 
+TWO_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")  # before conftest.py hides them
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -77,7 +79,8 @@ def test_the_family_detects_in_half_precision(family, field):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_train(shapes, tmp_path):
+def test_two_gpus_train(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", TWO_GPUS)
     flags = "--data", shapes, "--config-file", "relation_tiny.yaml", "--output", tmp_path
     assert run("train", *flags, "--num-gpus", 2, "--epochs", 15, SMALL_INPUT) == 0
     assert json.loads((tmp_path / "results.json").read_text())["bbox"]["AP"] > 30

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ROIAlign
+from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d, ModulatedDeformConv, ROIAlign
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.poolers import (
     ROIPooler,
@@ -74,19 +74,28 @@ class FastPooler(ROIPooler):
 
 
 class PortableDeformConv(DeformConv):
-    """Uses torchvision's operator, which also trains on a CPU and under autocast."""
-
     def forward(self, x: Tensor, offset: Tensor) -> Tensor:
-        with full_precision(x):
-            inputs = x.float().contiguous(), offset.float().contiguous(), self.weight
-            x = deform_conv2d(*inputs, None, self.stride, self.padding, self.dilation)
-        x = x if self.norm is None else self.norm(x)
-        return x if self.activation is None else self.activation(x)
+        return _deform(self, x, offset, None)
+
+
+class PortableModulatedDeformConv(ModulatedDeformConv):
+    def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return _deform(self, x, offset, mask.float().contiguous())
+
+
+def _deform(conv: Any, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+    """Detectron2's kernels need a GPU, contiguous maps and one precision. torchvision's is used."""
+    with full_precision(x):
+        inputs = x.float().contiguous(), offset.float().contiguous(), conv.weight, conv.bias
+        x = deform_conv2d(*inputs, conv.stride, conv.padding, conv.dilation, mask)
+    x = x if conv.norm is None else conv.norm(x)
+    return x if conv.activation is None else conv.activation(x)
 
 
 FAST_FORMS: dict[type, type] = {
     Conv2d: FastConv2d,
     DeformConv: PortableDeformConv,
+    ModulatedDeformConv: PortableModulatedDeformConv,
     ROIPooler: FastPooler,
     RPN: FastRPN,
     DefaultAnchorGenerator: CachedAnchorGenerator,

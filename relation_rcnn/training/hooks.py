@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import warnings
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -99,6 +100,14 @@ class LRScheduler(hooks.LRScheduler):
         super().before_train()
         gaps = [abs(rate - self._base_rate) for rate in self.scheduler.base_lrs]
         self._best_param_group_id = gaps.index(min(gaps))
+
+    def after_step(self) -> None:
+        if self.trainer.iter > self.trainer.start_iter:
+            super().after_step()
+            return
+        with warnings.catch_warnings():  # in float16, the first steps are usually skipped
+            warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step")
+            super().after_step()
 
 
 class ProgressBar(HookBase):

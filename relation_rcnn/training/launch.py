@@ -1,11 +1,17 @@
 """Starting one process a device: by Detectron2's flags or under torchrun, on GPUs or CPUs."""
 
 import os
+import pickle
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from typing import Any
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +20,9 @@ from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
 from torch import nn
 
-from ..errors import InputError, Interrupted
+from ..checkpoints.user_modules import with_same_imports
+from ..errors import InputError
+from .failures import GRACE_SECONDS, FirstFailure
 
 
 def launch(
@@ -26,12 +34,12 @@ def launch(
 ) -> None:
     """Run `main`, which must be picklable, in every process.
 
-    A user's mistake or an interruption in any of them is raised again here.
+    If one fails or is interrupted, all stop, and its error is raised here.
     """
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-        _join(main, "env://", rank, world, per_machine)
+        _join(main, "env://", rank, world, per_machine, traceback.print_exception)
         return
     world = per_machine * num_machines
     if world <= 1:
@@ -44,26 +52,19 @@ def launch(
             raise InputError("With several machines, pass --dist-url tcp://FIRST_MACHINE:PORT.")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    errors = mp.get_context("spawn").SimpleQueue()
-    args = main, errors, url, machine_rank * per_machine, world, per_machine
-    workers = mp.start_processes(_worker, args, nprocs=per_machine, join=False)
-
-    def forward(number: int, frame: Any) -> None:
-        for process in workers.processes:
-            if process.is_alive():
-                os.kill(process.pid, number)
-
-    previous = {n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        while not workers.join(grace_period=60):  # the first process may still be saving
-            pass
-    except (mp.ProcessExitedException, mp.ProcessRaisedException):
-        if errors.empty():
-            raise
-        raise errors.get() from None
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with TemporaryDirectory() as folder:
+        job = with_same_imports(main)
+        args = job, Path(folder), url, machine_rank * per_machine, world, per_machine
+        workers = mp.start_processes(_worker, args, nprocs=per_machine, join=False)
+        try:
+            with _forwarding_signals(workers.processes):
+                while not workers.join(grace_period=2 * GRACE_SECONDS):
+                    pass
+        except mp.ProcessExitedException as ended:
+            reports = list(Path(folder).iterdir())
+            if ended.signal_name or not reports:  # after a kill, the others only report its loss
+                raise
+            raise pickle.loads(reports[0].read_bytes()) from None
 
 
 def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
@@ -72,30 +73,73 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     return create_ddp_model(model, **options | on_cpu)
 
 
+def highest(number: int, device: torch.device) -> int:
+    """The highest of the numbers that the processes give. It pickles nothing."""
+    if comm.get_world_size() == 1:
+        return number
+    numbers = torch.full((1,), number, device=device)
+    dist.all_reduce(numbers, dist.ReduceOp.MAX)
+    return int(numbers)
+
+
+@contextmanager
+def _forwarding_signals(processes: list[Any]) -> Iterator[None]:
+    def forward(number: int, frame: Any) -> None:
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, forward))
+        yield
+
+
 def _worker(
     local_rank: int,
     main: Callable[[], object],
-    errors: Any,
+    reports: Path,
     url: str,
     first_rank: int,
     world: int,
     local: int,
 ) -> None:
+    def report(error: BaseException) -> None:
+        (reports / str(local_rank)).write_bytes(pickle.dumps(error))
+
     torch.set_num_threads(max(torch.get_num_threads() // local, 1))
     try:
-        _join(main, url, first_rank + local_rank, world, local)
-    except (InputError, Interrupted, OSError, KeyboardInterrupt) as error:
-        errors.put(error)
+        _join(main, url, first_rank + local_rank, world, local, report)
+    except (Exception, KeyboardInterrupt) as error:
+        report(error)
         sys.exit(1)
 
 
-def _join(main: Callable[[], object], url: str, rank: int, world: int, per_machine: int) -> None:
+def _join(
+    main: Callable[[], object],
+    url: str,
+    rank: int,
+    world: int,
+    per_machine: int,
+    report: Callable[[BaseException], object],
+) -> None:
+    """Run `main` as one of the group. `report` gets another's error if this process is stuck."""
+
+    def abandon(error: BaseException) -> NoReturn:
+        try:
+            report(error)
+        finally:
+            os._exit(1)
+
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % per_machine)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
+    # A connection of its own, since the group's blocks while it waits for another process.
+    store, *_ = next(dist.rendezvous(url, rank, world))
     dist.init_process_group(backend, init_method=url, rank=rank, world_size=world)
     comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(per_machine)
-    try:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # torchrun's store outlives each
+    with FirstFailure(dist.PrefixStore(attempt, store), rank, abandon):
         main()
-    finally:
-        dist.destroy_process_group()
+    dist.destroy_process_group()  # never after a failure, when it would wait for the others

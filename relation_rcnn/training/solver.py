@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 VALIDATIONS = 8  # in a run, unless TEST.EVAL_PERIOD is set
 MIN_STEPS_BETWEEN_VALIDATIONS = 100
+OFFSET_LR_FACTOR = 0.01  # for deformable RoI pooling, as in the authors' release
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
@@ -28,6 +29,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
             factors[parameter] = solver.BACKBONE_LR_FACTOR
         elif ".relations." in name:
             factors[parameter] = solver.RELATION_LR_FACTOR
+        elif name.startswith("roi_heads.box_pooler.offset."):
+            factors[parameter] = OFFSET_LR_FACTOR
         elif name.startswith("roi_heads.postprocessor."):
             factors[parameter] = solver.POSTPROCESSOR_LR_FACTOR
     groups = []

@@ -13,6 +13,8 @@ from torch import nn
 from ..modeling.crowds import crowd_limit, room_for
 from ..speed import autocast
 
+MIN_LOSS_SCALE = 2.0**-10  # a gradient that overflows even at this scale has diverged
+
 
 class MixedPrecisionStep:
     """Does the work of `SimpleTrainer` and of the CUDA-only `AMPTrainer`.
@@ -39,12 +41,22 @@ class MixedPrecisionStep:
         self.device = next(model.parameters()).device
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == torch.float16)
         self._batches: Any = None  # started late, so that workers inherit the signal handlers
+        self._batch: Any = None
 
-    def run_step(self) -> None:
-        """Raises FloatingPointError, with the weights unchanged, if the step is not finite."""
+    def fetch(self) -> None:
+        """Load the next step's batch, unless it is loaded."""
         if self._batches is None:
             self._batches = iter(self.data_loader)
-        batch = next(self._batches)
+        if self._batch is None:
+            self._batch = next(self._batches)
+
+    def run_step(self) -> None:
+        """Raises FloatingPointError, with the weights unchanged, if the step is not finite.
+
+        In float16, a gradient that overflows only skips the step and lowers the loss's scale.
+        """
+        self.fetch()
+        batch, self._batch = self._batch, None
         with autocast(self.device, self.precision), room_for(self.model, self._limit(batch)):
             losses = self.model(batch)
         values = torch.stack([loss.float() for loss in losses.values()])
@@ -56,13 +68,17 @@ class MixedPrecisionStep:
         values = values.detach()
         if comm.get_world_size() > 1:
             dist.all_reduce(values)
-        metrics = dict(zip(losses, (values / comm.get_world_size()).tolist()))
+        *means, length = torch.cat([values / comm.get_world_size(), norm[None]]).tolist()
+        metrics = dict(zip(losses, means))
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        if broken or not (self.scaler.is_enabled() or norm.isfinite()):
+        if broken or not (math.isfinite(length) or self._can_skip()):
             raise FloatingPointError(f"{', '.join(broken) or 'the gradient'} is not finite")
         get_event_storage().put_scalars(total_loss=sum(metrics.values()), **metrics)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+    def _can_skip(self) -> bool:
+        return self.scaler.is_enabled() and self.scaler.get_scale() > MIN_LOSS_SCALE
 
     def _limit(self, batch: Any) -> int:
         if not self.most_detections:

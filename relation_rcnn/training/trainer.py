@@ -25,7 +25,7 @@ from ..outputs.run_folder import earlier_run, point_to_last
 from ..speed import accelerate, choose_precision
 from .hooks import LRScheduler, ProgressBar, Validation
 from .last_phase import fit_last_phase, has_last_phase
-from .launch import data_parallel
+from .launch import data_parallel, highest
 from .mapper import TrainingMapper
 from .signals import DeferredSignals
 from .solver import build_optimizer, freeze_detector
@@ -208,12 +208,10 @@ class Trainer(TrainerBase):
             try:
                 for self.iter in range(self.start_iter, self.max_iter):  # noqa: B020
                     self._step_with_hooks(signals)
-                    finished = self._save_what_is_due()
-                    number = max(comm.all_gather(signals.number))
-                    if number and (self._awaits_last_phase or not finished):
-                        self._stop(number)
-                    if finished:
+                    if self._save_what_is_due():
                         break
+                if self._awaits_last_phase:
+                    self._stop_if_signalled(signals, self.iter)
             finally:
                 self.iter += 1  # as Detectron2's hooks expect
                 self.after_train()
@@ -279,14 +277,16 @@ class Trainer(TrainerBase):
     def _step_with_hooks(self, signals: DeferredSignals) -> None:
         self.before_step()
         try:
+            if not signals.number:
+                self._step.fetch()
+        except Exception:  # the signal may also have ended the loader's workers
+            if not signals.number:
+                raise
+        self._stop_if_signalled(signals, self.iter - 1)
+        try:
             self.run_step()
         except FloatingPointError as error:
             raise InputError(self._diverged(error)) from None
-        except Exception:
-            if not signals.number:
-                raise
-            self.iter -= 1  # the signal also ended the loader's workers, so this step never ran
-            self._stop(signals.number)
         try:
             self.after_step()
         except BrokenPipeError:  # the signal may also have ended the reader of the progress bar
@@ -311,9 +311,13 @@ class Trainer(TrainerBase):
             self.save(f"model_{self.iter:07d}")
         return False
 
-    def _stop(self, number: int) -> None:
-        name = f"model_{max(self.iter, 0):07d}"
+    def _stop_if_signalled(self, signals: DeferredSignals, last_step: int) -> None:
+        """If any process has had a signal, all save the run as of `last_step`, and stop."""
+        if not (number := highest(signals.number, self._step.device)):
+            return
+        self.iter, name = last_step, f"model_{max(last_step, 0):07d}"
         self.save(name)
+        comm.synchronize()  # the first process to raise stops the others
         message = f"Interrupted. Saved {self.output / name}.pth; add --resume to go on."
         raise Interrupted(message, number)
 
