@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN, build_model
 
 from ..errors import InputError
+from ..modeling.guard import check_built
 from .settings import Settings
 from .weights import load_for_inference
 
@@ -32,8 +33,8 @@ def load_model(settings: Settings, class_names: Sequence[str] | None = None) -> 
     names = list(class_names or checkpoint.class_names or [])
     if names and checkpoint.num_classes not in (None, len(names)):
         raise InputError(
-            f"{checkpoint.path} has {checkpoint.num_classes} classes (in "
-            f"roi_heads.box_predictor.cls_score), but {len(names)} class names were given."
+            f"{checkpoint.path} has {checkpoint.num_classes} classes (in its cls_score layer), "
+            f"but {len(names)} class names were given."
         )
     if names:
         settings.fit("MODEL.ROI_HEADS.NUM_CLASSES", len(names))
@@ -43,5 +44,6 @@ def load_model(settings: Settings, class_names: Sequence[str] | None = None) -> 
     if refined and not cfg.MODEL.REFINER.ENABLED and REFINER not in settings.overrides:
         logger.warning("%s has a refiner, which needs %s True.", checkpoint.path, REFINER)
     model = build_model(cfg).eval()
+    check_built(cfg, model)
     load_for_inference(model, checkpoint)
     return Loaded(cfg, model, names or [str(i) for i in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])

@@ -51,6 +51,9 @@ class Checkpoint:
 
     @property
     def num_classes(self) -> int | None:
+        scores, boxes = (self.weights.get(f"head.{n}.weight") for n in ("cls_score", "bbox_pred"))
+        if scores is not None and boxes is not None:  # RetinaNet has a row an anchor and class
+            return 4 * len(scores) // len(boxes)
         rows = [len(v) for key, v in self.weights.items() if key.endswith("cls_score.weight")]
         return rows[-1] - 1 if rows else None
 

@@ -29,6 +29,7 @@ from ..modeling.crowds import (
     STOCK_LIMIT,
     crowd_limit,
 )
+from ..modeling.guard import NUM_CLASSES, check_kind, class_count_keys
 from ..outputs.console import some_of
 from ..outputs.run_folder import earlier_run
 from ..paths import FPN, TINY
@@ -170,8 +171,9 @@ class Settings:
         return True
 
     def require(self, key: str, value: Any) -> None:
-        """Set a key to the only value that can work."""
-        merge_values(self.cfg, {key: value})
+        """Set a key to the only value that can work. RetinaNet and PointRend count classes too."""
+        keys = class_count_keys(self.cfg) if key == NUM_CLASSES else [key]
+        merge_values(self.cfg, dict.fromkeys(keys, value))
 
     def fit_to_crowds(self, most_objects: int) -> None:
         """Let each crowded image have a detection limit of its own, unless one is overridden."""
@@ -267,6 +269,7 @@ class Settings:
         self._apply_overrides()
         self.cfg.MODEL.WEIGHTS = checkpoint.path if checkpoint else ""
         _check(self.cfg, training=self.resumed)
+        self.require(NUM_CLASSES, flatten(self.cfg)[class_count_keys(self.cfg)[0]])
         model = self.cfg.MODEL
         is_half = model.PRECISION in ("float16", "bfloat16")
         if self._precision_is_inherited and is_half and model.DEVICE.startswith("cpu"):
@@ -295,6 +298,7 @@ def _check(cfg: CfgNode, *, training: bool) -> None:
         if values.get(key) is None and default is not None and not is_norm:
             raise InputError(f"The config gives {key} no value.")
     refuse_unregistered(cfg)
+    check_kind(cfg)
     refuse_ignored(cfg, defaults, training=training)
     if own := list(new_keys(defaults, cfg)):
         logger.info("These config keys are left to your own code: %s.", some_of(own))

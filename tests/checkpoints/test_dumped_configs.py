@@ -135,8 +135,8 @@ def test_an_upstream_setting_is_refused_only_where_this_build_would_ignore_it(du
 def test_pointrends_dump_points_to_its_module_and_opens_with_it(dump):
     point_rend = pytest.importorskip("detectron2.projects.point_rend")
     point_rend.add_pointrend_config(cfg := get_cfg())
-    values = flatten(yaml.safe_load(cfg.dump())) | {"MODEL.POINT_HEAD.NUM_CLASSES": 3}
-    assert opened(dump(values))["MODEL.POINT_HEAD.NUM_CLASSES"] == 3
+    values = flatten(yaml.safe_load(cfg.dump())) | {"MODEL.POINT_HEAD.NUM_FC": 2}
+    assert opened(dump(values))["MODEL.POINT_HEAD.NUM_FC"] == 2
     with imported([point_rend.__name__]):
         assert opened(dump(values))["MODEL.POINT_HEAD.IN_FEATURES"] == ("p2",)
     values |= {"MODEL.MASK_ON": True, "MODEL.ROI_MASK_HEAD.NAME": "PointRendOfOurOwn"}
