@@ -4,30 +4,42 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from numbers import Real
 from os import PathLike, fspath
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
+from detectron2.modeling import PanopticFPN
 from detectron2.structures import Instances
+from PIL import Image
 from torch import nn
 
 from ..checkpoints.building import load_model
+from ..checkpoints.merging import ConfigSource
 from ..checkpoints.settings import Settings, is_exported
-from ..data import to_8_bit
+from ..data.images import ImageLike, to_bgr
 from ..errors import InputError
+from ..outputs.detections import draw_detections
+from .box_masks import paste_if_small
 from .onnx_backend import OnnxBackend, exported_config
+from .rescaling import Output, segment
 from .torch_backend import TorchBackend
 
 Item = TypeVar("Item")
+OnError = Callable[[Any, Exception], None]
+
+DRAWN_THRESHOLD = 0.5  # for a detector with no threshold of its own
 
 
 class Backend(Protocol):
     batch_size: int
 
-    def prepare(self, image: np.ndarray) -> Any: ...
+    def prepare(self, image: np.ndarray) -> Any:
+        """A BGR image as the model's input. Any thread may call this."""
 
-    def run(self, inputs: list[Any]) -> list[Instances]: ...
+    def detect(self, inputs: list[Any]) -> list[Output]: ...
 
     def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
         """From now on, return all that scores `threshold` or more, as far as the limits allow.
@@ -40,23 +52,34 @@ class Backend(Protocol):
         """After `keep_all`, the limit that leaves these detections incomplete, if one does."""
 
 
+class _Loaded(NamedTuple):
+    item: Any
+    image: np.ndarray
+    prepared: Any
+
+
 def _raise(item: object, error: Exception) -> None:
     raise error
 
 
 class Detector:
-    """Detects objects in BGR images, as `DefaultPredictor` does.
+    """Detects objects in images, as `DefaultPredictor` does.
 
     Args:
         weights: a checkpoint, or an exported `.onnx` file. Default: the bundled model.
-        config_file: needed only for a checkpoint that does not carry its config.
+        config_file: a file or a `CfgNode`; needed only for a checkpoint that carries no config.
         opts: config overrides, as `["KEY", value, ...]`.
         class_names: for a checkpoint that does not carry them.
+        threshold: return every detection that scores this or more, and no other. Default: the
+            config's own threshold and limit.
+        tile: detect on tiles of this side, in the image's pixels. True takes the scale that the
+            model was trained at, and False no tiles. Default: as the checkpoint says.
 
     Attributes:
         class_names: what `pred_classes` index.
         cfg: the config in use.
         overridden: the config keys that `opts` set.
+        tile: the side of the tiles, or 0 if there are none.
     """
 
     cfg: CfgNode
@@ -67,15 +90,14 @@ class Detector:
     def __init__(
         self,
         weights: str | PathLike[str] | None = None,
-        config_file: str | PathLike[str] | None = None,
+        config_file: ConfigSource | None = None,
         *,
         opts: Sequence[Any] = (),
         class_names: Sequence[str] | None = None,
         threshold: float | None = None,
         tile: int | bool | None = None,
     ) -> None:
-        self.threshold, self.tile = threshold, int(tile or 0)
-        weights, config_file = (fspath(path) if path else None for path in (weights, config_file))
+        weights = fspath(weights) if weights else None
         if weights and is_exported(weights):
             self.backend = exported = OnnxBackend.from_file(weights)
             self.cfg = exported_config(weights, config_file, opts)
@@ -83,13 +105,14 @@ class Detector:
             self.class_names = list(class_names or exported.class_names)
             if len(self.class_names) != len(exported.class_names):
                 raise InputError(f"{weights} has {len(exported.class_names)} classes to name.")
-            return
-        settings = Settings.for_weights(config_file, weights, opts)
-        self.cfg, model, self.class_names = load_model(settings, class_names)
-        self.overridden = tuple(settings.overrides)
-        self.backend = TorchBackend(self.cfg, model)
-        if self.cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # it was trained on crowds
-            self.backend.keep_all(self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
+        else:
+            settings = Settings.for_weights(config_file, weights, opts)
+            self.cfg, model, self.class_names = load_model(settings, class_names)
+            self.overridden = tuple(settings.overrides)
+            self.backend = TorchBackend(self.cfg, model)
+            if self.cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # it was trained on crowds
+                self.backend.keep_all(self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
+        self._set_up(threshold, tile)
 
     @classmethod
     def from_model(
@@ -104,61 +127,132 @@ class Detector:
         """A detector over a model in memory, which cannot be trained or saved afterwards."""
         detector = cls.__new__(cls)
         detector.cfg, detector.class_names = cfg, class_names
-        detector.threshold, detector.tile = threshold, int(tile or 0)
         detector.backend = TorchBackend(cfg, model)
+        detector._set_up(threshold, tile)
         return detector
 
-    def __call__(self, images: np.ndarray | Sequence[np.ndarray]) -> Any:
+    def __call__(self, images: ImageLike | Sequence[ImageLike]) -> Any:
         """`{"instances": Instances}` for an image, or a list of those for a list.
 
-        An image is BGR (H, W, 3) or grey (H, W). Deep pixels go to 8 bits as a file's do.
+        An image is a path, a Pillow image, or an array: BGR (H, W, 3) or grey (H, W). Deep pixels
+        go to 8 bits as a file's do. Panoptic FPN also gives `sem_seg` and `panoptic_seg`.
         """
-        several = isinstance(images, list | tuple)
-        pairs = ((None, _checked(image)) for image in (images if several else [images]))
-        results = [{"instances": found} for _, _, found in self._detect(pairs, _raise)]
-        return results if several else results[0]
+        given = list(images) if isinstance(images, list | tuple) else [images]
+        pairs = ((None, image) for image in given)
+        loaded = ahead(self._load, pairs, self._depth) if len(given) > 1 else map(self._load, pairs)
+        outputs = [output for _, output in self._detect(loaded, _raise)]
+        model = getattr(self.backend, "model", None)
+        for output in outputs:
+            paste_if_small(output["instances"])
+            if isinstance(model, PanopticFPN):
+                segment(output, model)
+        return outputs if isinstance(images, list | tuple) else outputs[0]
 
     def stream(
         self,
         items: Iterable[Item],
-        read: Callable[[Item], np.ndarray | None],
+        read: Callable[[Item], Any] = lambda item: item,
         on_error: Callable[[Item, Exception], None] = _raise,
+        *,
+        paste: bool = True,
     ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
-        """Yield each item, its image `read(item)` in 8-bit BGR, and its detections, in order.
+        """Yield each item, its image in 8-bit BGR, and its detections, in order.
 
-        The next images are read while the model runs (on a GPU, by several threads at once), and
-        only a few are held at a time.
-        An item for which `read` returns None is skipped. So is one that cannot be read or run, if
-        `on_error(item, error)` returns; by default, that raises the error.
+        The next images are read and resized while the model runs, and only a few are held at once.
+
+        Args:
+            read: gives an item's image or its path, or None to skip it. It is called for one item
+                after the other, on one thread. Paths are decoded on several, if there is a GPU.
+            on_error: called with an item that cannot be read or run. That is skipped if it
+                returns; by default, it raises the error.
+            paste: False leaves even the masks of small images as `BoxMasks`.
         """
 
-        def load(item: Item) -> tuple[Item, np.ndarray] | None:
+        def grab(item: Item) -> tuple[Item, Any]:
             try:
                 image = read(item)  # a camera's reader may write the next frame over this one
-                return None if image is None else (item, _checked(image).copy())
+                return item, image.copy() if isinstance(image, np.ndarray) else image
+            except Exception as error:
+                return item, error
+
+        def load(grabbed: Future[tuple[Item, Any]]) -> _Loaded | None:
+            item, image = grabbed.result()
+            try:
+                if isinstance(image, Exception):
+                    raise image
+                return None if image is None else self._load((item, image))
             except Exception as error:
                 on_error(item, error)
                 return None
 
-        return self._detect(filter(None, ahead(load, items, 2 * self.backend.batch_size)), on_error)
+        with ThreadPoolExecutor(max_workers=1) as reader:
+            loaded = ahead(load, (reader.submit(grab, item) for item in items), self._depth)
+            for (item, image, _), output in self._detect(filter(None, loaded), on_error):
+                if paste:
+                    paste_if_small(output["instances"])
+                yield item, image, output["instances"]
+
+    def draw(
+        self, image: ImageLike, output: Output | Instances, threshold: float | None = None
+    ) -> Any:
+        """A copy of the image with its detections: a Pillow image for one, or else a BGR array.
+
+        Args:
+            output: what the detector gave for this image.
+            threshold: the lowest score to draw. Default: the detector's, or 0.5 if it has none.
+        """
+        found = output.get("instances") if isinstance(output, dict) else output
+        if not isinstance(found, Instances):
+            raise InputError(f"Expected the detector's output for one image, not {type(output)}.")
+        pixels = to_bgr(image)
+        if pixels.shape[:2] != tuple(found.image_size):
+            raise InputError(
+                f"The image's height and width are {pixels.shape[:2]}, but the detections are of "
+                f"one with {tuple(found.image_size)}."
+            )
+        lowest = next(t for t in (threshold, self.threshold, DRAWN_THRESHOLD) if t is not None)
+        picture = draw_detections(pixels, found[found.scores >= lowest].to("cpu"), self.class_names)
+        return Image.fromarray(picture[..., ::-1]) if isinstance(image, Image.Image) else picture
+
+    def limit_reached(self, found: Instances) -> str | None:
+        """The limit that leaves the latest image's detections incomplete, if one does."""
+        return self.backend.limit_reached(found)
+
+    def _set_up(self, threshold: float | None, tile: int | bool | None) -> None:
+        self.threshold, self.tile = threshold, int(tile or 0)
+        if threshold is not None:
+            if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+                raise InputError(f"The threshold is {threshold!r}; use a number from 0 to 1.")
+            self.backend.keep_all(threshold, self.overridden)
+
+    @property
+    def _depth(self) -> int:
+        """How many images are loaded ahead of the model."""
+        return 2 * self.backend.batch_size
+
+    def _load(self, pair: tuple[Any, ImageLike]) -> _Loaded:
+        image = to_bgr(pair[1])
+        return _Loaded(pair[0], image, self.backend.prepare(image))
 
     def _detect(
-        self, pairs: Iterator[tuple[Item, np.ndarray]], on_error: Callable[[Item, Exception], None]
-    ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
-        while batch := list(islice(pairs, self.backend.batch_size)):
-            found = None
+        self, loaded: Iterator[_Loaded], on_error: OnError
+    ) -> Iterator[tuple[_Loaded, Output]]:
+        while batch := list(islice(loaded, self.backend.batch_size)):
+            outputs = None
             try:
-                # Not on the reading threads: each would start its own pool of PyTorch's threads.
-                found = self.backend.run([self.backend.prepare(image) for _, image in batch])
+                outputs = self.backend.detect([each.prepared for each in batch])
             except Exception as error:
                 if len(batch) == 1:
-                    on_error(batch[0][0], error)
+                    on_error(batch[0].item, error)
                     continue
-            if found is None:  # one by one, to tell which image it was
-                for pair in batch:
-                    yield from self._detect(iter([pair]), on_error)
-            else:
-                yield from ((*pair, result) for pair, result in zip(batch, found))
+            if outputs is None:  # one by one, to tell which image it was
+                for each in batch:
+                    yield from self._detect(iter([each]), on_error)
+                continue
+            for each, output in zip(batch, outputs):
+                # Indexing also copies the tensors, which as they come refuse to be changed.
+                found, lowest = output["instances"], self.threshold or -torch.inf
+                yield each, output | {"instances": found[found.scores >= lowest]}
 
 
 def ahead(function: Callable[[Item], Any], items: Iterable[Item], depth: int) -> Iterator[Any]:
@@ -171,18 +265,3 @@ def ahead(function: Callable[[Item], Any], items: Iterable[Item], depth: int) ->
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-
-
-def _checked(image: Any) -> np.ndarray:
-    if not isinstance(image, np.ndarray):
-        hint = " cv2.imread returns None for a file that it cannot read." if image is None else ""
-        raise InputError(f"Expected a BGR image as a NumPy array, not {type(image)}.{hint}")
-    if image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
-        raise InputError(
-            f"Expected a BGR image of shape (H, W, 3), or a grey one of (H, W), not {image.shape}. "
-            "relation_rcnn.data.read_image reads any image file into that form."
-        )
-    if image.dtype.kind not in "buif":
-        raise InputError(f"Expected a BGR image of real numbers, not of {image.dtype}.")
-    image = np.atleast_3d(to_8_bit(image))
-    return image if image.shape[2] == 3 else image.repeat(3, axis=2)

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from detectron2.structures import Instances
-from torch import nn
+from torch import Tensor, nn
 
 from ..modeling.crowds import DETECTION_LIMITS, THRESHOLDS, Limits, limits_of
 
 MAX_DETECTIONS, MAX_PROPOSALS = 5_000, 20_000
-MAX_MASK_BYTES = 4 * 2**30  # each mask has the image's size
+MAX_MASK_BYTES = 4 * 2**30  # with TEST.AUG, which pastes each mask into the whole image
 PROPOSALS_PER_OBJECT = 16  # with fewer, some objects get none
 GROWTH = 2.5  # a rerun has room for this many times the objects that were found
 LOWEST_CHANCE = 0.1  # lower scores are only an order
@@ -83,7 +83,7 @@ class Headroom:
 
 
 def _most_detections(found: Instances) -> int:
-    if not found.has("pred_masks"):
+    if not isinstance(found.get_fields().get("pred_masks"), Tensor):
         return MAX_DETECTIONS
     height, width = found.image_size
     return min(MAX_DETECTIONS, max(MAX_MASK_BYTES // (height * width), 100))

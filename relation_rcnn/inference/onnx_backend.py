@@ -12,9 +12,11 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
+from ..checkpoints.merging import ConfigSource
 from ..checkpoints.settings import Settings
 from ..errors import InputError
 from .headroom import proposals_needed
+from .rescaling import Output
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +29,12 @@ def require_onnx() -> None:
         raise InputError("ONNX files need two more packages: pip install onnx onnxruntime")
 
 
-def exported_config(weights: str, config_file: str | None, opts: Sequence[Any]) -> CfgNode:
+def exported_config(weights: str, config_file: ConfigSource | None, opts: Sequence[Any]) -> CfgNode:
     """An exported model is fixed, so its config can only name data and an output folder."""
     settings = Settings(None, opts)
     fixed = [key for key in settings.overrides if not key.startswith(("DATASETS.", "OUTPUT_DIR"))]
     if config_file or fixed:
-        setting = config_file or fixed[0]
+        setting = "A config" if config_file else fixed[0]
         raise InputError(f"{setting} cannot change {weights}: pass it to `export` instead.")
     return settings.cfg
 
@@ -69,6 +71,9 @@ class OnnxBackend:
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(image, dtype=np.uint8)
+
+    def detect(self, inputs: list[np.ndarray]) -> list[Output]:
+        return [{"instances": found} for found in self.run(inputs)]
 
     def run(self, inputs: list[np.ndarray]) -> list[Instances]:
         results = []

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeTransform
 from detectron2.modeling import GeneralizedRCNN
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 
 from ..errors import InputError
 from ..modeling import RelationRCNNWithTTA
@@ -22,6 +22,7 @@ from ..modeling.crowds import limits_of, lower_threshold, under
 from ..speed import accelerate, autocast, choose_precision, fuse
 from .headroom import Headroom
 from .overflow import NotFinite, watch_for_overflow
+from .rescaling import Output, defer_masks, rescaled
 from .resizing import input_size
 
 Result = TypeVar("Result")
@@ -43,14 +44,18 @@ class TorchBackend:
         self.precision = choose_precision(cfg)
         model = accelerate(model.eval().requires_grad_(False))
         watch_for_overflow(model)
+        self._augmented, self._longest_view = cfg.TEST.AUG.ENABLED, cfg.TEST.AUG.MAX_SIZE
+        self._defers_masks = cfg.MODEL.MASK_ON and not self._augmented
+        if self._defers_masks:
+            defer_masks(model)
         self.models = [model]
         if self.precision != torch.float32:  # `fuse` rounds the weights for good
             self.models.append(copy.deepcopy(model).cpu())
         fuse(model, self.precision)
-        self.batch_size = 1 if self.device.type == "cpu" else 8  # a CPU gains nothing from more
+        # A CPU gains nothing from more, and augmented views run one by one.
+        self.batch_size = 1 if self.device.type == "cpu" or self._augmented else 8
         self._input = cfg.INPUT
         self._headroom: Headroom | None = None
-        self._augmented, self._longest_view = cfg.TEST.AUG.ENABLED, cfg.TEST.AUG.MAX_SIZE
         if self._augmented:
             self.models = [RelationRCNNWithTTA(cfg, each) for each in self.models]
         self.model: GeneralizedRCNN = self.models[0]
@@ -68,17 +73,16 @@ class TorchBackend:
         image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if options.FORMAT == "RGB" else image
         return {"image": _as_batch(image)[0], "height": height, "width": width}
 
-    def run(self, inputs: list[dict[str, Any]]) -> list[Instances]:
+    def detect(self, inputs: list[dict[str, Any]]) -> list[Output]:
         """Padding changes detections, so only images of one size share a batch."""
         by_size = defaultdict(list)
         for index, item in enumerate(inputs):
             by_size[item["image"].shape].append(index)
-        results: dict[int, Instances] = {}
+        results: dict[int, Output] = {}
         with torch.inference_mode():
             for indices in by_size.values():
                 results.update(zip(indices, self._run_batch([inputs[i] for i in indices])))
-            whole = [self._with_room(item, results[index]) for index, item in enumerate(inputs)]
-        return [_editable(found) for found in whole]
+            return [self._with_room(item, results[index]) for index, item in enumerate(inputs)]
 
     @contextmanager
     def context(self, model: GeneralizedRCNN | None = None) -> Iterator[None]:
@@ -111,9 +115,14 @@ class TorchBackend:
     def limit_reached(self, found: Instances) -> str | None:
         return self._headroom.limit_reached(found) if self._headroom else None
 
-    def _run_batch(self, batch: list[dict[str, Any]]) -> list[Instances]:
-        def detect(model: GeneralizedRCNN) -> list[Instances]:
-            return [output["instances"] for output in model(batch)]
+    def _run_batch(self, batch: list[dict[str, Any]]) -> list[Output]:
+        def detect(model: GeneralizedRCNN) -> list[Output]:
+            if not self._defers_masks:
+                return model(batch)
+            outputs = model([{"image": item["image"]} for item in batch])
+            for output, item in zip(outputs, batch):
+                output["instances"] = rescaled(output["instances"], item["height"], item["width"])
+            return outputs
 
         if len(batch) == 1:
             return self.call(detect)
@@ -122,13 +131,13 @@ class TorchBackend:
         # One by one, so that no image's precision depends on the others.
         return [self._run_batch([item])[0] for item in batch]
 
-    def _with_room(self, item: dict[str, Any], found: Instances) -> Instances:
+    def _with_room(self, item: dict[str, Any], output: Output) -> Output:
         """Run an image again, with higher limits, for as long as it fills them."""
         limits = None
-        while self._headroom and (limits := self._headroom.needed(found, limits)):
+        while self._headroom and (limits := self._headroom.needed(output["instances"], limits)):
             with under(limits, self.model):
-                (found,) = self._run_batch([item])
-        return found
+                (output,) = self._run_batch([item])
+        return output
 
     def _resize(self, image: np.ndarray, size: list[int]) -> np.ndarray:
         if self._input.RESIZE == "torchvision":
@@ -143,11 +152,3 @@ class TorchBackend:
 def _as_batch(image: np.ndarray) -> torch.Tensor:
     """(H, W, 3) as (1, 3, H, W), with no copy unless the array is read-only or strided."""
     return torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
-
-
-def _editable(found: Instances) -> Instances:
-    """Tensors made in inference mode refuse to be changed; copies of them do not."""
-    for name, value in found.get_fields().items():
-        if isinstance(value, Boxes | torch.Tensor):
-            found.set(name, value.clone())
-    return found

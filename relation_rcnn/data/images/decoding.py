@@ -27,6 +27,7 @@ _DECODING_ERRORS = (
     *(OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, RuntimeError),
     *(struct.error, cv2.error),
 )
+_BAND_PIXELS = 2**21  # converted at once, since that takes several copies
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     2: lambda pixels: cv2.flip(pixels, 1),
     3: lambda pixels: cv2.flip(pixels, -1),
@@ -61,7 +62,27 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     except ImageError as error:
         # A plain InputError, which PyTorch's loader can rebuild from its message alone.
         raise InputError(str(error)) from None
-    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
+    return _upright(pixels, orientation)
+
+
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """A Pillow image in the form that `read_image` gives."""
+    try:
+        image.load()
+        return _upright(_decode_with_pillow(image), _orientation(image))
+    except (*_DECODING_ERRORS, AssertionError, AttributeError) as error:  # these two, if closed
+        name = getattr(image, "filename", "") or "The Pillow image"
+        raise InputError(f"{name} is damaged, empty or closed: {error}") from None
+
+
+def is_plain(path: str | os.PathLike[str]) -> bool:
+    """Whether every viewer shows the file as `read_image` does: an upright 8-bit JPEG or PNG."""
+    jpeg = ".jpg", ".jpeg"
+    with _open(path) as (_, image):
+        suffixes = {"JPEG": jpeg, "MPO": jpeg, "PNG": (".png",)}.get(image.format or "", ())
+        plain = image.mode in ("RGB", "L") and not _is_deep(image)
+        upright = _orientation(image) not in _UPRIGHT
+    return plain and upright and os.fspath(path).lower().endswith(suffixes)
 
 
 def probe_image(path: str) -> tuple[int, int, bool]:
@@ -146,6 +167,10 @@ def _upright_avif(pixels: np.ndarray, header: bytes) -> np.ndarray:
     return pixels
 
 
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
+
+
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these as it loads them
         return 1
@@ -172,11 +197,21 @@ def _decode(file: BinaryIO, image: Image.Image) -> np.ndarray:
         pixels = _decode_with_opencv(file, cv2.IMREAD_UNCHANGED)
         if pixels is not None:
             return _as_bgr(pixels)
+    return _decode_with_pillow(image)
+
+
+def _decode_with_pillow(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         return _as_bgr(np.asarray(image))
-    if image.mode == "P":  # Pillow warns when it takes a transparent palette straight to RGB
-        image = image.convert("RGBA")
-    return cv2.cvtColor(np.asarray(image.convert("RGB")), cv2.COLOR_RGB2BGR)
+    image.load()
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    step = max(_BAND_PIXELS // image.width, 1)
+    for top in range(0, image.height, step):
+        band = image.crop((0, top, image.width, min(top + step, image.height)))
+        if band.mode == "P":  # Pillow warns when it takes a transparent palette straight to RGB
+            band = band.convert("RGBA")
+        pixels[top : top + step] = cv2.cvtColor(np.asarray(band.convert("RGB")), cv2.COLOR_RGB2BGR)
+    return pixels
 
 
 def _is_deep(image: Image.Image) -> bool:
