@@ -56,7 +56,7 @@ def test_extreme_shapes_run(detector, shape):
 
 
 @pytest.mark.parametrize(
-    "image", [None, "cat.jpg", np.zeros((3, 8, 8)), np.zeros(8), np.zeros((0, 8, 3))]
+    "image", [None, b"cat.jpg", np.zeros((3, 8, 8)), np.zeros(8), np.zeros((0, 8, 3))]
 )
 def test_what_is_not_a_bgr_image_is_refused(detector, image):
     with pytest.raises(InputError, match="BGR image"):
