@@ -21,8 +21,8 @@ from ..checkpoints.merging import ConfigSource
 from ..checkpoints.settings import Settings, is_exported
 from ..data.images import ImageLike, to_bgr
 from ..errors import InputError
+from ..outputs.box_masks import paste_if_small
 from ..outputs.detections import draw_detections
-from .box_masks import paste_if_small
 from .onnx_backend import OnnxBackend, exported_config
 from .rescaling import Output, segment
 from .torch_backend import TorchBackend

@@ -8,7 +8,7 @@ from detectron2.modeling.postprocessing import detector_postprocess, sem_seg_pos
 from detectron2.structures import Instances
 from torch import nn
 
-from .box_masks import BoxMasks
+from ..outputs.box_masks import BoxMasks
 
 Output = dict[str, Any]  # "instances", and whatever else the model gives
 UNPASTED = "unpasted_masks"

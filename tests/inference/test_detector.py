@@ -23,8 +23,8 @@ from support import (
 
 from relation_rcnn import Detector, InputError
 from relation_rcnn.checkpoints.format import write_checkpoint
-from relation_rcnn.inference import box_masks
-from relation_rcnn.inference.box_masks import BoxMasks, coco_records
+from relation_rcnn.outputs import box_masks
+from relation_rcnn.outputs.box_masks import BoxMasks, coco_records
 
 MASKS = {"MODEL.MASK_ON": True, "TEST.DETECTIONS_PER_IMAGE": 10}
 PANOPTIC = MASKS | {
