@@ -85,19 +85,6 @@ def comma_separated(words: list[str] | None) -> list[str]:
     return [name.strip() for word in words or [] for name in word.split(",") if name.strip()]
 
 
-def as_overrides(**flags: object) -> list[str]:
-    """The config overrides that stand for the flags that were given."""
-    keys = {
-        "data": "DATASETS.ROOT",
-        "format": "DATASETS.FORMAT",
-        "output": "OUTPUT_DIR",
-        "seed": "SEED",
-        "masks": "MODEL.MASK_ON",
-    }
-    given = {keys[flag]: value for flag, value in flags.items() if value is not None}
-    return [str(word) for pair in given.items() for word in pair]
-
-
 def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
     """Run a command, and turn what a user can cause into a message and an exit status.
 

@@ -19,7 +19,7 @@ def main(trainer_class: type[Trainer] = Trainer) -> int:
     add_class_names_argument(parser)
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS_HELP)
     add_import_argument(parser)
-    parser.add_argument("--split", help="with --eval-only; default: the validation split")
+    evaluate.add_scoring_arguments(parser)
     args = parser.parse_args()
     return guarded(partial(_run, args, trainer_class), args.imports)
 
