@@ -79,7 +79,7 @@ def whole_image(kept: Matches, image: int) -> Photo:
         )
     marks.sort(key=lambda mark: mark.outcome == "hit")
     pixels = read_image(kept.split.records[image]["file_name"])
-    return _photo(pixels, (0, 0, pixels.shape[1], pixels.shape[0]), WHOLE_SIDE, marks, lines=30)
+    return _photo(pixels, (0, 0, pixels.shape[1], pixels.shape[0]), WHOLE_SIDE, marks, lines=38)
 
 
 def around(kept: Matches, image: int, detection: Mark) -> Photo:

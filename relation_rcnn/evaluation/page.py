@@ -14,7 +14,7 @@ from .matching import Matches
 from .thresholds import Threshold
 
 PHOTOS = 24  # in each of the two galleries
-MIX_UPS = 15
+MIX_UPS = 10
 
 
 def render(
