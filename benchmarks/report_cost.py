@@ -40,8 +40,8 @@ def scenes(
         file = folder / f"{image}.jpg"
         file.hardlink_to(photo)
         annotations = [
-            {"bbox": box, "bbox_mode": BoxMode.XYXY_ABS, "category_id": label}
-            for box, label in zip(boxes.tolist(), labels.tolist())
+            {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS, "category_id": label}
+            for box, label in zip(np.hstack([start, sides]).tolist(), labels.tolist())
         ]
         record = {"file_name": str(file), "image_id": image, "height": height, "width": width}
         source = np.arange(detections) % objects

@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from ..checkpoints.building import load_model
 from ..checkpoints.format import Checkpoint, decode_photos
 from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
-from ..checkpoints.merging import parse_overrides
+from ..checkpoints.merging import ConfigSource, parse_overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings, is_exported
 from ..data.named_splits import Datasets, Photos, Split
@@ -39,7 +39,7 @@ def evaluate(
     format: str | None = None,
     split: str | None = None,
     output: AnyPath | None = None,
-    config_file: AnyPath | None = None,
+    config_file: ConfigSource | None = None,
     opts: Opts = (),
     class_names: Sequence[str] | None = None,
     tile: int | bool | None = None,
@@ -54,7 +54,7 @@ def evaluate(
         format: which labels to read, in a folder that holds more than one kind.
         split: default: the validation split or, with none, all that was not trained on.
         output: the folder for the reports. Default: `eval` in the config's OUTPUT_DIR.
-        config_file: default: the checkpoint's own.
+        config_file: a file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         class_names: for weights that carry none.
         tile: detect on tiles of this side, as `Detector` does. Default: as the checkpoint says.
@@ -99,11 +99,11 @@ def evaluate(
     evaluators = [Evaluator(cfg, s, detector.class_names, trained=datasets.trained) for s in splits]
     results: dict[str, Any] = {}
     with claimed(folder):
+        if not threshold and validation != splits[:1]:
+            threshold = _threshold_on(validation, detector, datasets.trained)
         for evaluator in evaluators:
             scores = score_detector(evaluator, detector, evaluator.split)
             logger.info("%s: %s", evaluator.split.label, summary(scores))
-        if not threshold and validation != splits[:1]:
-            threshold = _threshold_on(validation, detector, datasets.trained)
         if comm.is_main_process():
             results = _replace_reports(folder, evaluators, threshold, Path(weights).name)
     if is_exported(weights):

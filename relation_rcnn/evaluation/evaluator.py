@@ -4,9 +4,8 @@ import contextlib
 import io
 import logging
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -17,12 +16,13 @@ from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
-from ..data import read_image
+from ..data.keypoints import oks_sigmas
 from ..data.named_splits import Photos, Split, respelled
 from ..errors import InputError
 from ..inference.detector import Detector
 from ..inference.torch_backend import TorchBackend
 from ..modeling.crowds import STOCK_LIMIT, crowd_limit, room_for
+from ..outputs.box_masks import coco_records
 from ..outputs.console import progress
 from .coverage import coverage, ground_truth, in_own_ids
 from .matching import Matches, match
@@ -64,25 +64,26 @@ class Evaluator(COCOEvaluator):
             )
         if not split.records:
             raise InputError(f"{split.label} has no images.")
-        self.split, self._data_classes = split.with_classes(shared), split.classes
+        self.split, self._data_classes = split.with_classes(shared).for_scoring(), split.classes
         self._index = torch.tensor([shared.index(n) if n in shared else -1 for n in known])
         wanted = {"segm": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
+        labelled = [t for t in FIELDS if self.split.objects and self.split.has(FIELDS[t])]
+        tasks = ["bbox", *(task for task in labelled if wanted[task])]
+        sigmas = cfg.TEST.KEYPOINT_OKS_SIGMAS
+        if "keypoints" in tasks:
+            counts = cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, len(split.keypoint_names or ())
+            sigmas = oks_sigmas(sigmas, *counts, split.label)
         crowded = max(limit_of(record, cfg) for record in split.records)
         limit = max(cfg.TEST.DETECTIONS_PER_IMAGE, crowded, STOCK_LIMIT)
         self.coverage = coverage(split, self.split, known, trained, limit)
         super().__init__(
             self.split.register(),
-            tasks=[
-                "bbox",
-                *(task for task, on in wanted.items() if on and self.split.has(FIELDS[task])),
-            ],
+            tasks=tasks,
             distributed=distributed,
-            output_dir=tempfile.mkdtemp(dir=_scratch().name),  # for labels that it has to convert
             max_dets_per_image=limit if limit > STOCK_LIMIT else None,
             use_fast_impl=has_compiled_evaluator(),
-            kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
+            kpt_oks_sigmas=sigmas,
         )
-        self._output_dir = None
         self.results: Results = {}
         self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id; with COCO's fields
         self.box_precision: np.ndarray | None = None
@@ -99,7 +100,8 @@ class Evaluator(COCOEvaluator):
         for record, output in zip(inputs, outputs):
             found = output["instances"].to("cpu")
             found.pred_classes = self._index[found.pred_classes]
-            super().process([record], [{"instances": found[found.pred_classes >= 0]}])
+            instances = coco_records(found[found.pred_classes >= 0], record["image_id"])
+            self._predictions.append({"image_id": record["image_id"], "instances": instances})
 
     def evaluate(self, img_ids: Any = None) -> Results:
         self.results = dict(super().evaluate(img_ids))
@@ -136,12 +138,6 @@ class Evaluator(COCOEvaluator):
         return results
 
 
-@cache
-def _scratch() -> "tempfile.TemporaryDirectory[str]":
-    """A folder that lasts as long as Detectron2's catalogue, which keeps paths into it."""
-    return tempfile.TemporaryDirectory(prefix="relation_rcnn_")
-
-
 def limit_of(record: dict[str, Any], cfg: CfgNode) -> int:
     """The detections that this image gets room for, or 0 if the config's limits hold for it."""
     return min(crowd_limit(len(record["annotations"])), cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE)
@@ -163,13 +159,13 @@ def score_detector(evaluator: DatasetEvaluator, detector: Detector, split: Split
     records = split.records
     if getattr(evaluator, "_distributed", True):  # as Detectron2's evaluators call it
         records = records[comm.get_rank() :: comm.get_world_size()]
-    stream = _detect(detector, records)
+    stream = _detect(detector, records, paste=not isinstance(evaluator, Evaluator))
     bar = progress(stream, total=len(records), desc=split.label, unit="image", leave=False)
     return score(evaluator, bar)
 
 
 def _detect(
-    detector: Detector, records: list[dict[str, Any]]
+    detector: Detector, records: list[dict[str, Any]], *, paste: bool
 ) -> Iterator[tuple[dict[str, Any], Instances]]:
     """Each record with its detections. Only images with the same limit share a batch."""
     backend, limit = detector.backend, partial(limit_of, cfg=detector.cfg)
@@ -177,7 +173,7 @@ def _detect(
         with contextlib.ExitStack() as stack:
             if isinstance(backend, TorchBackend):  # an exported graph has fixed limits
                 stack.enter_context(room_for(backend.model, room))
-            for record, _, found in detector.stream(group, lambda r: read_image(r["file_name"])):
+            for record, _, found in detector.stream(group, lambda r: r["file_name"], paste=paste):
                 yield record, found
 
 

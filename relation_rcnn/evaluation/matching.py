@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from pycocotools.mask import iou as box_iou
@@ -62,8 +61,7 @@ def match(split: Split, detections: dict[Any, list[dict[str, Any]]], limit: int)
     labelled, detected = [], []
     for image, record in enumerate(split.records):
         for a in record["annotations"]:
-            box = BoxMode.convert(list(a["bbox"]), a["bbox_mode"], BoxMode.XYWH_ABS)
-            labelled.append((image, a["category_id"], box, bool(a.get("iscrowd"))))
+            labelled.append((image, a["category_id"], a["bbox"], bool(a.get("iscrowd"))))
         for d in detections.get(record["image_id"], []):
             detected.append((image, d["class"], d["bbox"], d["score"], NONE))
     objects, found = np.array(labelled, OBJECT), np.array(detected, DETECTION)

@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -23,10 +22,7 @@ def matched(objects, detections, limit=100):
     records = [{"image_id": i, "file_name": f"{i}.png", "annotations": []} for i in images]
     found = {image: [] for image in images}
     for image, label, box, crowd in objects:
-        corners = BoxMode.convert(box, BoxMode.XYWH_ABS, BoxMode.XYXY_ABS)
-        records[image]["annotations"].append(
-            {"bbox": corners, "bbox_mode": BoxMode.XYXY_ABS, "category_id": label, "iscrowd": crowd}
-        )
+        records[image]["annotations"].append({"bbox": box, "category_id": label, "iscrowd": crowd})
     for image, label, box, score in detections:
         found[image].append({"bbox": box, "class": label, "score": score})
     return match(Split("data/val", records, CLASSES, CLASSES), found, limit)

@@ -43,7 +43,7 @@ def report_on(folder, classes, images):
     for name, (objects, found) in images.items():
         (folder / name).write_bytes(cv2.imencode(".png", np.zeros((90, 200, 3), np.uint8))[1])
         boxes = [
-            {"bbox": [x, 40, x + 20, 60], "bbox_mode": BoxMode.XYXY_ABS, "category_id": label}
+            {"bbox": [x, 40, 20, 20], "bbox_mode": BoxMode.XYWH_ABS, "category_id": label}
             for label, x in objects
         ]
         record = {"file_name": str(folder / name), "height": 90, "width": 200}
