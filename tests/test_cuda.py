@@ -2,11 +2,14 @@
 
 import json
 import os
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
 from support import (
     CONFIGS,
+    ROOT,
     SMALL_INPUT,
     assert_near,
     assert_same_detections,
@@ -18,6 +21,8 @@ from support import (
     run,
     seeded_model,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from relation_rcnn import Detector
 from relation_rcnn.layers import RelationModule
@@ -60,10 +65,14 @@ def test_mixed_precision_training_learns(shapes, tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", ["deformable", "faster_rcnn", "fpn"])
-def test_the_papers_detectors_take_a_step(name, precision):
+@pytest.mark.parametrize(
+    "name, modulated",
+    [("deformable", False), ("deformable", True), ("faster_rcnn", False), ("fpn", False)],
+)
+def test_the_papers_detectors_take_a_step(name, modulated, precision):
     file = CONFIGS / f"paper/{name}_relation_learned_nms.yaml"
-    model = accelerate(seeded_model(config({"MODEL.DEVICE": "cuda"}, file)))
+    settings = {"MODEL.DEVICE": "cuda", "MODEL.RESNETS.DEFORM_MODULATED": modulated}
+    model = accelerate(seeded_model(config(settings, file)))
     with torch.autocast("cuda", precision):
         losses = losses_of(model, [example(), example(0)])
     sum(losses.values()).backward()
@@ -76,6 +85,38 @@ def test_the_family_detects_in_half_precision(family, field):
     cfg = config(settings, CONFIGS / f"relation_{family}_fpn.yaml")
     found = Detector.from_model(cfg, seeded_model(cfg), list("abc"))(photo())["instances"]
     assert len(found) and found.get(field).dtype in (torch.bool, torch.float32)
+
+
+class Uploads(TorchDispatchMode):
+    """Notes each place in this package that copies a tensor from the host to the GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        on_host = any(
+            isinstance(a, torch.Tensor)
+            and a.is_cpu
+            and (a.dim() or operator is torch.ops.aten._to_copy.default)
+            for a in tree_leaves(args)
+        )
+        if on_host and isinstance(result, torch.Tensor) and result.is_cuda:
+            stack = reversed(traceback.extract_stack()[:-1])
+            caller = next(frame for frame in stack if "torch" not in Path(frame.filename).parts)
+            if Path(caller.filename).is_relative_to(ROOT / "relation_rcnn"):
+                self.places.add(caller.name)
+        return result
+
+
+def test_only_the_image_is_copied_to_the_gpu():
+    on_gpu = Detector(opts=["MODEL.DEVICE", "cuda"])
+    model = accelerate(seeded_model(config({"MODEL.DEVICE": "cuda"})))
+    with Uploads() as uploads:
+        assert len(on_gpu(photo("cat"))["instances"])
+        losses_of(model, [example(), example(0)])
+    assert uploads.places == {"preprocess_image"}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

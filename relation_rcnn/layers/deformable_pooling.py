@@ -27,12 +27,14 @@ def deformable_roi_align(features: Tensor, boxes: Tensor, offsets: Tensor, sampl
     Returns:
         (R, C, S, S), in at least float32, with gradients for `features` and `offsets`.
     """
-    side = offsets.shape[3]
+    # An exported graph can reshape for R = 0 only if every size is given, and R keeps its axis.
+    count, side = boxes.shape[0], offsets.shape[3]
     with full_precision(features):
         features = at_least_float32(features)
         boxes, offsets = boxes.to(features), offsets.to(features)
         starts, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
-        shares = (_lattice(side, boxes) / side + offsets.flatten(2).transpose(1, 2))[:, :, None]
+        offsets = offsets.reshape(count, 2, side * side).transpose(1, 2)
+        shares = (_lattice(side, boxes) / side + offsets)[:, :, None]
         shares = shares + (_lattice(samples, boxes) + 0.5) / (samples * side)
         points = starts[:, None, None] + sizes[:, None, None] * shares - 0.5  # R, S², n², 2
 
@@ -40,9 +42,9 @@ def deformable_roi_align(features: Tensor, boxes: Tensor, offsets: Tensor, sampl
         extent = constant([features.shape[3], features.shape[2]], boxes)
         inside = ((points >= -1) & (points <= extent)).all(dim=3, keepdim=True)
         points = torch.where(inside, points.clamp(min=0).minimum(extent - 1), OUTSIDE)
-        grid = (2 * points + 1) / extent - 1
-        bins = F.grid_sample(features, grid.flatten(0, 1)[None], align_corners=False).mean(dim=3)
-    return bins.reshape(features.shape[1], boxes.shape[0], side, side).transpose(0, 1)
+        grid = ((2 * points + 1) / extent - 1).reshape(count * side * side, samples**2, 2)
+        bins = F.grid_sample(features, grid[None], align_corners=False)[0].mean(dim=2)
+    return bins.reshape(features.shape[1], count, side, side).transpose(0, 1)
 
 
 def _lattice(side: int, like: Tensor) -> Tensor:

@@ -45,8 +45,6 @@ def launch(
     if world <= 1:
         main()
         return
-    if 0 < torch.cuda.device_count() < per_machine:
-        raise InputError(f"--num-gpus is {per_machine}, but there are {torch.cuda.device_count()}.")
     if url == "auto":
         if num_machines > 1:
             raise InputError("With several machines, pass --dist-url tcp://FIRST_MACHINE:PORT.")
@@ -133,6 +131,8 @@ def _join(
             os._exit(1)
 
     if torch.cuda.is_available():
+        if (count := torch.cuda.device_count()) < per_machine:
+            raise InputError(f"{per_machine} GPUs were asked for, but this machine has {count}.")
         torch.cuda.set_device(rank % per_machine)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     # A connection of its own, since the group's blocks while it waits for another process.

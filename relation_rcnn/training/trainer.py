@@ -21,6 +21,7 @@ from ..checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
 from ..checkpoints.weights import load_for_inference, load_for_training
 from ..errors import InputError, Interrupted
 from ..evaluation.evaluator import Evaluator, box_ap
+from ..modeling.guard import check_built
 from ..outputs.run_folder import earlier_run, point_to_last
 from ..speed import accelerate, choose_precision
 from .hooks import LRScheduler, ProgressBar, Validation
@@ -97,6 +98,7 @@ class Trainer(TrainerBase):
     def build_model(cls, cfg: CfgNode) -> nn.Module:
         """The model, with no weights loaded yet."""
         model = build_model(cfg)
+        check_built(cfg, model)
         return freeze_detector(cfg, model) if cfg.SOLVER.FREEZE_DETECTOR else model
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from detectron2.utils import comm
 from support import SMALL_INPUT, TINY, config, words, write_shapes
 
 from relation_rcnn import InputError, Trainer
+from relation_rcnn.data import loading
 from relation_rcnn.paths import BUNDLED_MODEL
 from relation_rcnn.training.launch import launch
 from relation_rcnn.training.train_run import train
@@ -85,16 +87,23 @@ def test_a_run_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
 
 def train_and_save_each_rank(cfg, folder):
     torch.manual_seed(comm.get_rank())
-    trainer = Trainer(cfg)
+    with patch.object(loading, "check_split", wraps=loading.check_split) as check:
+        trainer = Trainer(cfg)
+    assert check.called == comm.is_main_process()
     trainer.resume_or_load()
     start = trainer.network.roi_heads.box_head.fc1.weight.detach().clone()
-    trainer.train()
+    steps = []  # at which a pickled `all_gather` ran
+    gather = comm.all_gather
+    with patch.object(
+        comm, "all_gather", lambda *a, **k: steps.append(trainer.iter) or gather(*a, **k)
+    ):
+        trainer.train()
+    assert set(steps) == {trainer.max_iter - 1}
     end = trainer.network.roi_heads.box_head.fc1.weight.detach().clone()
     torch.save((trainer.network.state_dict(), (end - start).norm()), folder / f"{comm.get_rank()}")
 
 
-def test_two_processes_end_with_the_same_weights(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_two_processes_end_with_the_same_weights(tmp_path):
     cfg = tiny(write_shapes(tmp_path / "data", (4, 2)), tmp_path / "run", 3)
     launch(partial(train_and_save_each_rank, cfg, tmp_path), 2)
     (first, moved), (second, _) = (torch.load(tmp_path / rank) for rank in "01")
