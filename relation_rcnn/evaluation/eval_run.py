@@ -11,7 +11,7 @@ from detectron2.utils import comm
 
 from ..checkpoints.building import load_model
 from ..checkpoints.format import Checkpoint, decode_photos
-from ..checkpoints.keywords import AnyPath, Opts, as_text, overrides
+from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource, parse_overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings, is_exported
@@ -70,7 +70,7 @@ def evaluate(
         InputError: for a mistake in the arguments, the config or the data.
     """
     threshold = None if confidence_threshold is None else Threshold.given(confidence_threshold)
-    opts, weights = overrides(opts, data=data, format=format, output=output), as_text(weights)
+    opts = overrides(opts, data=data, format=format, output=output)
     if resume:
         weights = earlier_run(Path(Settings(config_file, opts).cfg.OUTPUT_DIR), True) or weights
     if is_exported(weights):
