@@ -23,7 +23,7 @@ from relation_rcnn.paths import SAMPLE_IMAGE
 from .timing import hardware, header, now, row
 
 # Images, classes, and each image's objects and detections.
-SIZES = [(500, 80, 7, 100), (5000, 80, 7, 100), (5000, 1, 7, 100), (500, 1, 150, 300)]
+SIZES = [(500, 80, 7, 100), (5000, 80, 7, 100), (5000, 1, 7, 100), (100, 1, 150, 300)]
 
 
 def scenes(

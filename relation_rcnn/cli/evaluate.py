@@ -35,7 +35,7 @@ def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False
     from ..outputs.console import messages
 
     flags = "weights data format split output config_file opts tile confidence_threshold"
-    keywords = {name: getattr(args, name, None) for name in flags.split()}
+    keywords = {name: getattr(args, name) for name in flags.split()}
     with messages(verbose=verbose):
         evaluate(**keywords, class_names=class_names(args), resume=resume)
     return 0

@@ -70,8 +70,8 @@ def lost_ap(matches: Matches, errors: Errors) -> dict[str, float]:
     """
     found, objects, classes = matches.detections, matches.objects, len(matches.split.classes)
     counts = np.bincount(objects["label"], minlength=classes)
-    scored = np.flatnonzero(counts)  # as in COCO's mean
-    if not len(scored):
+    scored: list[int] = np.flatnonzero(counts).tolist()  # as in COCO's mean
+    if not scored:
         return dict.fromkeys(KINDS, np.nan)
 
     def ap(labels: np.ndarray, hit: np.ndarray, counts: np.ndarray) -> float:

@@ -56,7 +56,8 @@ class Evaluator(COCOEvaluator):
         distributed: bool = True,
     ) -> None:
         known = respelled(class_names, split.classes)
-        shared = [name for name in split.classes if name in known]
+        # A registered Roboflow export may repeat a class's name as its parent category.
+        shared = [name for name in dict.fromkeys(split.classes) if name in known]
         if not shared:
             raise InputError(
                 f"The model and {split.label} have no class name in common.\n"

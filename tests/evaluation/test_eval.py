@@ -28,6 +28,8 @@ def test_eval_repeats_the_result_and_leaves_the_run_alone(trained, shapes):
     )
     assert ap(trained / "eval") == pytest.approx(ap(trained), abs=0.01)
     assert (trained / "results.json").stat().st_mtime_ns == before
+    assert results_in(trained / "eval")["confidence"] == results_in(trained)["confidence"]
+    assert "best F1 on" in (trained / "report.html").read_text(encoding="utf-8")
 
 
 def test_eval_matches_classes_by_name(trained, tmp_path, capsys):

@@ -107,6 +107,13 @@ def test_a_report_with_no_hits(tmp_path, objects, found, rates, missed):
     assert "0.5 or more: the default" in page.text and "nan" not in page.text.split()
 
 
+def test_a_name_that_the_data_repeats_is_one_class(tmp_path):
+    report, _ = report_on(tmp_path, ["cell", "cell"], {"a.png": ([(1, 9)], [(1, 9, 0.9)])})
+    assert [(row["name"], row["F1"], row["AP"]) for row in report["classes"]] == [
+        ("cell", 100, 100)
+    ]
+
+
 def test_the_page_has_a_bounded_number_of_photos_and_boxes(tmp_path):
     images = {f"{index}.png": ([(0, 0)], [(0, 90, 0.9)]) for index in range(30)}
     report, page = report_on(tmp_path, ["cat"], images | {"crowd.png": ([(0, 5)] * 600, [])})
