@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 
 from ..data.mirroring import find_mirroring
 from ..data.named_splits import Split
@@ -124,6 +125,7 @@ class Settings:
                 merge_stored(base, checkpoint)
                 settings._precision_is_inherited = True
                 base.TEST.EVAL_PERIOD = 0  # it was fitted to that run's length
+                settings._validate_as_trained(checkpoint)
         if "DATASETS.ROOT" in settings.overrides:  # --data takes the place of the file's datasets
             base.DATASETS.TRAIN = base.DATASETS.TEST = ()
         return settings._with(checkpoint)
@@ -223,6 +225,13 @@ class Settings:
                 cause = f"the model was not trained to swap {found.reason}"
                 cause = cause if found.allowed else found.reason
                 logger.info("TEST.AUG has no mirrored views, because %s.", cause)
+
+    def _validate_as_trained(self, checkpoint: Checkpoint) -> None:
+        """With no other data, take the run's validation sets if `--import` registers them."""
+        names = tuple(checkpoint.stored("DATASETS.TEST") or ())
+        has_data = any(key.startswith("DATASETS.") for key in self.overrides)
+        if imported_names() and not has_data and all(name in DatasetCatalog for name in names):
+            self.before_overrides.DATASETS.TEST = names
 
     def _mirror_as_trained(self, checkpoint: Checkpoint) -> None:
         """Under any config file, the weights know mirrored images only as training showed them."""

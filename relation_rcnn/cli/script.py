@@ -27,6 +27,8 @@ def main(trainer_class: type[Trainer] = Trainer) -> int:
 def _run(args: argparse.Namespace, trainer_class: type[Trainer]) -> int:
     job: Callable[[], object]
     if args.config_file.endswith(".py"):
+        if args.weights:
+            args.opts = [f"train.init_checkpoint='{args.weights}'", *args.opts]
         job = partial(lazy.run, args)
     elif args.eval_only:
         job = partial(evaluate.run, args, verbose=True, resume=args.resume)
