@@ -130,6 +130,7 @@ def assert_near(found, expected, tolerance):
 
 def assert_same_detections(a, b, tolerance=1e-3):
     assert len(a) == len(b) > 0
+    a, b = a.to("cpu"), b.to("cpu")
     close = torch.cdist(a.pred_boxes.tensor, b.pred_boxes.tensor, p=float("inf")) < 100 * tolerance
     close &= (a.scores[:, None] - b.scores).abs() < tolerance
     close &= a.pred_classes[:, None] == b.pred_classes

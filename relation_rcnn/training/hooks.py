@@ -81,7 +81,8 @@ class Validation(HookBase):
 
     def score(self, title: str) -> Results:
         """Score the model as it is now, log that under `title`, and return the first results."""
-        detector = Detector.from_model(self.cfg, copy.deepcopy(self.model), self.class_names)
+        model, tile = copy.deepcopy(self.model), self.cfg.INPUT.TILE.ENABLED
+        detector = Detector.from_model(self.cfg, model, self.class_names, tile=tile)
         results = []
         for split, evaluator in self.evaluators:
             results.append(score_detector(evaluator, detector, split))
