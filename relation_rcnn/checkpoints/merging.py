@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import yaml
 from detectron2.config import CfgNode, get_cfg
@@ -13,11 +13,12 @@ from detectron2.config.compat import guess_version
 
 from ..errors import InputError
 from ..paths import CONFIGS
+from .defaults import own_defaults
 from .format import Checkpoint
-from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys, own_defaults
+from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys
 from .user_modules import config_functions, imported_names
 
-ConfigSource = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory
+ConfigSource: TypeAlias = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory
 # A checkpoint's data and output folder belong to its own run.
 MODEL_SECTIONS = ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED")
 

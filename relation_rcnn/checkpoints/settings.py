@@ -17,8 +17,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-import torch
-from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
 from ..data.mirroring import find_mirroring
@@ -30,22 +28,15 @@ from ..modeling.crowds import (
     STOCK_LIMIT,
     crowd_limit,
 )
-from ..modeling.guard import NUM_CLASSES, check_kind, class_count_keys
-from ..outputs.console import some_of
+from ..modeling.guard import NUM_CLASSES, class_count_keys
 from ..outputs.run_folder import earlier_run
 from ..paths import FPN, TINY
+from .config_checks import check_config
+from .defaults import default_config
 from .format import Checkpoint, read_checkpoint
 from .merging import ConfigSource, merge_config, merge_stored, merge_values, parse_overrides
-from .registered_parts import refuse_unregistered
-from .unknown_keys import (
-    UPSTREAM_KEYS,
-    add_missing,
-    flatten,
-    new_keys,
-    own_defaults,
-    refuse_ignored,
-)
-from .user_modules import config_functions, imported_names
+from .unknown_keys import UPSTREAM_KEYS, flatten
+from .user_modules import imported_names
 
 logger = logging.getLogger(__name__)
 
@@ -54,16 +45,6 @@ DEVICE, PRECISION = "MODEL.DEVICE", "MODEL.PRECISION"
 LIMIT, CROWD_LIMIT = "TEST.DETECTIONS_PER_IMAGE", "TEST.DETECTIONS_PER_CROWDED_IMAGE"
 FLIP, TEST_FLIP = "INPUT.RANDOM_FLIP", "TEST.AUG.FLIP"
 MIRRORED, SIDED = "INPUT.MIRRORED_CLASSES", "INPUT.SIDED_LABELS"
-
-
-def default_config() -> CfgNode:
-    """Detectron2's defaults with the project's keys and the user's, on a GPU if there is one."""
-    cfg = own_defaults()
-    for add_keys in config_functions():
-        add_keys(cfg)
-    add_missing(cfg, own_defaults())  # a user's section may replace one of that name, as TIMM
-    cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    return cfg
 
 
 def default_config_file(device: str) -> str:
@@ -108,10 +89,13 @@ class Settings:
         config_file: ConfigSource | None = None,
         weights: Weights | None = None,
         opts: Sequence[Any] = (),
+        *,
+        training: bool = False,
     ) -> "Settings":
         """With no file, the checkpoint's config is used, or relation_fpn.yaml if it has none.
 
-        With neither a file nor weights, the model is the bundled one.
+        With neither a file nor weights, the model is the bundled one. With `training`, the
+        settings that matter only in training are checked too.
         """
         weights = weights or parse_overrides(opts).get("MODEL.WEIGHTS")
         config_file = config_file or (None if weights else TINY)
@@ -128,7 +112,7 @@ class Settings:
                 settings._validate_as_trained(checkpoint)
         if "DATASETS.ROOT" in settings.overrides:  # --data takes the place of the file's datasets
             base.DATASETS.TRAIN = base.DATASETS.TEST = ()
-        return settings._with(checkpoint)
+        return settings._with(checkpoint, training=training)
 
     @classmethod
     def for_training(
@@ -149,9 +133,7 @@ class Settings:
                 device = typed.cfg.MODEL.DEVICE
                 config_file = default_config_file(device)
                 logger.info("Config: %s, the default on %s.", Path(config_file).name, device)
-            settings = cls.for_weights(config_file, weights, opts)
-            refuse_ignored(settings.cfg, default_config(), training=True)
-            return settings
+            return cls.for_weights(config_file, weights, opts, training=True)
 
         checkpoint = read_checkpoint(last)
         if checkpoint.config is not None:
@@ -163,7 +145,7 @@ class Settings:
         elif not config_file:
             merge_config(typed.before_overrides, FPN)
         typed.resumed = True
-        return typed._with(checkpoint)
+        return typed._with(checkpoint, training=True)
 
     def fit(self, key: str, value: Any) -> bool:
         """Set a key to what suits the data, unless it is overridden. Returns whether it was set."""
@@ -263,21 +245,21 @@ class Settings:
                         logger.info("Raised MODEL.RPN.%s to %d, to suit %s.", key, rpn[key], LIMIT)
 
     def _merge_config(self, source: ConfigSource) -> None:
-        """A dump's GPU, which is also Detectron2's default, gives way to this machine's device."""
+        """A dump's GPU, which is also Detectron2's default, gives way if this machine has none."""
         model = self.before_overrides.MODEL
         own_device = model.DEVICE
         dumped = merge_config(self.before_overrides, source)
-        if dumped.get(DEVICE) == model.DEVICE == "cuda":
-            model.DEVICE = own_device
+        if dumped.get(DEVICE) == model.DEVICE and str(model.DEVICE).startswith("cuda"):
+            model.DEVICE = "cpu" if own_device == "cpu" else model.DEVICE
             self._precision_is_inherited = dumped.get(PRECISION) == model.PRECISION
 
-    def _with(self, checkpoint: Checkpoint | None) -> "Settings":
+    def _with(self, checkpoint: Checkpoint | None, *, training: bool) -> "Settings":
         self.checkpoint = checkpoint
         if checkpoint:
             merge_values(self.before_overrides, checkpoint.requires)
         self._apply_overrides()
         self.cfg.MODEL.WEIGHTS = checkpoint.path if checkpoint else ""
-        _check(self.cfg, training=self.resumed)
+        check_config(self.cfg, training=training)
         self.require(NUM_CLASSES, flatten(self.cfg)[class_count_keys(self.cfg)[0]])
         model = self.cfg.MODEL
         is_half = model.PRECISION in ("float16", "bfloat16")
@@ -298,24 +280,3 @@ def _read(weights: Weights) -> Checkpoint | None:
     if is_exported(weights):
         raise InputError(f"{weights} is an exported model; this needs a PyTorch checkpoint.")
     return read_checkpoint(fspath(weights)) if weights else None
-
-
-def _check(cfg: CfgNode, *, training: bool) -> None:
-    values, defaults = flatten(cfg), default_config()
-    for key, default in flatten(own_defaults()).items():
-        is_norm = key.endswith(".NORM")  # Detectron2 takes None for no normalisation
-        if values.get(key) is None and default is not None and not is_norm:
-            raise InputError(f"The config gives {key} no value.")
-    refuse_unregistered(cfg)
-    check_kind(cfg)
-    refuse_ignored(cfg, defaults, training=training)
-    if own := list(new_keys(defaults, cfg)):
-        logger.info("These config keys are left to your own code: %s.", some_of(own))
-    try:
-        device = torch.device(cfg.MODEL.DEVICE)
-    except RuntimeError:
-        raise InputError(f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}; use cpu or cuda.") from None
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise InputError("MODEL.DEVICE is cuda, but PyTorch finds no GPU. Set MODEL.DEVICE cpu.")
-    if cfg.MODEL.LOAD_PROPOSALS:
-        raise InputError("MODEL.LOAD_PROPOSALS works only with Detectron2's own DefaultTrainer.")

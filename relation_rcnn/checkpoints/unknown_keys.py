@@ -7,9 +7,6 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 
-from ..config import add_relation_config
-from ..errors import InputError
-
 # The keys that upstream Detectron2 has and conda-forge's 0.6 lacks, each with upstream's default,
 # which is what 0.6 does.
 UPSTREAM_KEYS: dict[str, Any] = {
@@ -24,20 +21,6 @@ UPSTREAM_KEYS: dict[str, Any] = {
     "SOLVER.RESCALE_INTERVAL": False,
 }
 DUMPED_SHARE = 0.75  # of Detectron2's keys. Its older releases had fewer; no one writes so many.
-
-
-def own_defaults() -> CfgNode:
-    """This build of Detectron2's defaults and this project's, with none of the user's."""
-    cfg = get_cfg()
-    add_relation_config(cfg)
-    return cfg
-
-
-def add_missing(cfg: CfgNode, defaults: CfgNode) -> None:
-    """Give `cfg` each key of `defaults` that it lacks."""
-    for name, value in defaults.items():
-        if isinstance(cfg.setdefault(name, value), CfgNode) and isinstance(value, CfgNode):
-            add_missing(cfg[name], value)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -86,24 +69,6 @@ def meant_key(key: str, known: Collection[str], given: Collection[str]) -> str |
         lacking = names_in(stock) - names_in(given)
         close += difflib.get_close_matches(name.upper(), lacking, 1, cutoff=0.8)
     return prefix + close[0] if close else None
-
-
-def refuse_ignored(cfg: CfgNode, defaults: CfgNode, *, training: bool) -> None:
-    """Refuse an upstream setting that this build lacks, if the result would differ without it."""
-    matters = {
-        "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": True,
-        "MODEL.ROI_BOX_HEAD.USE_FED_LOSS": training,
-        "DATALOADER.REPEAT_SQRT": training and "RepeatFactor" in cfg.DATALOADER.SAMPLER_TRAIN,
-        "SOLVER.BASE_LR_END": training and cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupCosineLR",
-        "SOLVER.RESCALE_INTERVAL": training,
-    }
-    values, defined = flatten(cfg), flatten(defaults)
-    for key, neutral in UPSTREAM_KEYS.items():
-        if matters.get(key) and key not in defined and values.get(key, neutral) != neutral:
-            raise InputError(
-                f"{key} is {values[key]}, which this build of Detectron2 would ignore. Install "
-                f"Detectron2 from its main branch, or set {key} {neutral} to do without it."
-            )
 
 
 def _one_slip_apart(a: str, b: str) -> bool:
