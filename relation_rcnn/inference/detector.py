@@ -1,12 +1,12 @@
 """The Python interface for inference."""
 
-from collections import deque
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike, fspath
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,38 +24,26 @@ from ..errors import InputError
 from ..outputs.box_masks import paste_if_small
 from ..outputs.detections import draw_detections
 from .onnx_backend import OnnxBackend, exported_config
+from .read_ahead import ahead
 from .rescaling import Output, segment
+from .resizing import scale_of
+from .tiles.tiler import Tiler
+from .tiles.windows import MIN_SIDE, native_side, trained_side
 from .torch_backend import TorchBackend
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 OnError = Callable[[Any, Exception], None]
 
 DRAWN_THRESHOLD = 0.5  # for a detector with no threshold of its own
-
-
-class Backend(Protocol):
-    batch_size: int
-
-    def prepare(self, image: np.ndarray) -> Any:
-        """A BGR image as the model's input. Any thread may call this."""
-
-    def detect(self, inputs: list[Any]) -> list[Output]: ...
-
-    def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
-        """From now on, return all that scores `threshold` or more, as far as the limits allow.
-
-        Args:
-            fixed: the config keys that the user set. Their limits stay as they are.
-        """
-
-    def limit_reached(self, found: Instances) -> str | None:
-        """After `keep_all`, the limit that leaves these detections incomplete, if one does."""
+HINTED_SHRINK = 3  # an image that is shrunk this much more than those in training gets a hint
 
 
 class _Loaded(NamedTuple):
     item: Any
     image: np.ndarray
-    prepared: Any
+    prepared: Any  # None for an image that is cut into tiles
 
 
 def _raise(item: object, error: Exception) -> None:
@@ -66,7 +54,8 @@ class Detector:
     """Detects objects in images, as `DefaultPredictor` does.
 
     Args:
-        weights: a checkpoint, or an exported `.onnx` file. Default: the bundled model.
+        weights: a checkpoint, or an exported `.onnx` file. Default: the config's, or else the
+            bundled model. A `CfgNode` may also stand here, as it does in `DefaultPredictor(cfg)`.
         config_file: a file or a `CfgNode`; needed only for a checkpoint that carries no config.
         opts: config overrides, as `["KEY", value, ...]`.
         class_names: for a checkpoint that does not carry them.
@@ -84,12 +73,12 @@ class Detector:
 
     cfg: CfgNode
     class_names: list[str]
-    backend: Backend
+    backend: TorchBackend | OnnxBackend
     overridden: Collection[str] = ()
 
     def __init__(
         self,
-        weights: str | PathLike[str] | None = None,
+        weights: str | PathLike[str] | CfgNode | None = None,
         config_file: ConfigSource | None = None,
         *,
         opts: Sequence[Any] = (),
@@ -97,11 +86,17 @@ class Detector:
         threshold: float | None = None,
         tile: int | bool | None = None,
     ) -> None:
+        if isinstance(weights, CfgNode):
+            if config_file is not None:
+                raise InputError(
+                    "Detector was given two configs: the first argument is the weights."
+                )
+            weights, config_file = None, weights
         weights = fspath(weights) if weights else None
         if weights and is_exported(weights):
             self.backend = exported = OnnxBackend.from_file(weights)
             self.cfg = exported_config(weights, config_file, opts)
-            self.cfg.TEST.DETECTIONS_PER_IMAGE = exported.detections_per_image
+            self.cfg.merge_from_list([word for pair in exported.settings.items() for word in pair])
             self.class_names = list(class_names or exported.class_names)
             if len(self.class_names) != len(exported.class_names):
                 raise InputError(f"{weights} has {len(exported.class_names)} classes to name.")
@@ -216,10 +211,22 @@ class Detector:
 
     def limit_reached(self, found: Instances) -> str | None:
         """The limit that leaves the latest image's detections incomplete, if one does."""
+        if self._tiler and self._is_tiled(found.image_size):
+            return self._tiler.limit
         return self.backend.limit_reached(found)
 
     def _set_up(self, threshold: float | None, tile: int | bool | None) -> None:
-        self.threshold, self.tile = threshold, int(tile or 0)
+        cfg, self.threshold = self.cfg, threshold
+        chosen = cfg.INPUT.TILE.ENABLED if tile is None else tile
+        if not isinstance(chosen, Integral) or (
+            chosen and chosen is not True and chosen < MIN_SIDE
+        ):
+            raise InputError(f"The tiles' side is {tile!r}; use {MIN_SIDE} pixels or more.")
+        self.tile = trained_side(cfg.INPUT) if chosen is True else int(chosen)
+        self._tiler = Tiler(cfg, self.backend, self.tile) if self.tile else None
+        self._may_hint = tile is None and not self.tile
+        if self.tile and cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # a tile may be crowded too
+            self.backend.keep_all(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
         if threshold is not None:
             if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
                 raise InputError(f"The threshold is {threshold!r}; use a number from 0 to 1.")
@@ -228,19 +235,42 @@ class Detector:
     @property
     def _depth(self) -> int:
         """How many images are loaded ahead of the model."""
-        return 2 * self.backend.batch_size
+        return 1 if self.tile else 2 * self.backend.batch_size
+
+    def _is_tiled(self, size: Sequence[int]) -> bool:
+        return 0 < self.tile < max(size)
+
+    def _hint_at_tiles(self, height: int, width: int) -> None:
+        options = self.cfg.INPUT
+        shrink = 1 / scale_of(height, width, options)
+        if shrink >= HINTED_SHRINK * max(trained_side(options) / native_side(options), 1):
+            self._may_hint = False
+            logger.warning(
+                "A %d x %d image is shrunk %.1f times, so small objects may be missed. To detect "
+                "on tiles, pass --tile, or tile=True in Python.",
+                *(width, height, shrink),
+            )
 
     def _load(self, pair: tuple[Any, ImageLike]) -> _Loaded:
         image = to_bgr(pair[1])
-        return _Loaded(pair[0], image, self.backend.prepare(image))
+        tiled = self._is_tiled(image.shape[:2])
+        return _Loaded(pair[0], image, None if tiled else self.backend.prepare(image))
+
+    def _run(self, batch: list[_Loaded]) -> list[Output]:
+        if self._tiler and batch[0].prepared is None:
+            return [self._tiler(batch[0].image)]
+        for each in batch:
+            if self._may_hint:
+                self._hint_at_tiles(*each.image.shape[:2])
+        return self.backend.detect([each.prepared for each in batch])
 
     def _detect(
         self, loaded: Iterator[_Loaded], on_error: OnError
     ) -> Iterator[tuple[_Loaded, Output]]:
-        while batch := list(islice(loaded, self.backend.batch_size)):
+        while batch := list(islice(loaded, 1 if self.tile else self.backend.batch_size)):
             outputs = None
             try:
-                outputs = self.backend.detect([each.prepared for each in batch])
+                outputs = self._run(batch)
             except Exception as error:
                 if len(batch) == 1:
                     on_error(batch[0].item, error)
@@ -253,15 +283,3 @@ class Detector:
                 # Indexing also copies the tensors, which as they come refuse to be changed.
                 found, lowest = output["instances"], self.threshold or -torch.inf
                 yield each, output | {"instances": found[found.scores >= lowest]}
-
-
-def ahead(function: Callable[[Item], Any], items: Iterable[Item], depth: int) -> Iterator[Any]:
-    """`map`, on threads, at most `depth` items ahead of the consumer."""
-    with ThreadPoolExecutor(max_workers=max(depth // 2, 1)) as pool:
-        pending: deque[Future[Any]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -40,6 +40,12 @@ def exported_config(weights: str, config_file: ConfigSource | None, opts: Sequen
 
 
 class OnnxBackend:
+    """Does `TorchBackend`'s job with an exported file.
+
+    Attributes:
+        settings: the config keys that the file fixes, with their values.
+    """
+
     batch_size = 1
 
     def __init__(self, model: bytes, name: str) -> None:
@@ -60,6 +66,18 @@ class OnnxBackend:
             self._proposals = int(metadata.get("proposals", FEWEST_PROPOSALS))
             self._threshold = float(metadata["score_threshold"])
             self.trained_photos: str = metadata.get("trained_photos", "")
+            sizes, tile = (
+                json.loads(metadata["preprocessing"]),
+                json.loads(metadata.get("tile", "{}")),
+            )
+            self.settings = {
+                "TEST.DETECTIONS_PER_IMAGE": self.detections_per_image,
+                "MODEL.ROI_HEADS.SCORE_THRESH_TEST": self._threshold,
+                "INPUT.MIN_SIZE_TEST": int(sizes["short_side"]),
+                "INPUT.MAX_SIZE_TEST": int(sizes["max_long_side"]),
+                "INPUT.TILE.ENABLED": bool(tile.get("ENABLED")),
+                "INPUT.TILE.SIDE": int(tile.get("SIDE", 0)),
+            }
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"{name} is damaged, or not from `relation-rcnn export`.") from error
 

@@ -21,13 +21,8 @@ def defer_masks(model: nn.Module) -> None:
 
 
 def rescaled(found: Instances, height: int, width: int) -> Instances:
-    """Detections in an image of another size. Their masks are `BoxMasks`."""
-    fields = found.get_fields()
-    masks = fields.pop("pred_masks", None)
-    if isinstance(masks, BoxMasks):
-        fields[UNPASTED] = masks.chances[:, None]
-    elif masks is not None:
-        fields.setdefault(UNPASTED, masks)
+    """Detections in an image of another size, with their deferred masks as `BoxMasks`."""
+    found.get_fields().pop("pred_masks", None)
     found = detector_postprocess(found, height, width)
     if (chances := found.get_fields().pop(UNPASTED, None)) is not None:
         found.pred_masks = BoxMasks(chances[:, 0], found.pred_boxes.tensor, (height, width))

@@ -19,3 +19,8 @@ def input_size(sides: Tensor, options: CfgNode, zoom: float = 1.0) -> Tensor:
         scale = zoom * torch.minimum(short / sides.min(), long / sides.max())
     rounding = 0.5 if options.RESIZE == "detectron2" else 0.0
     return (sides * scale + rounding).clamp(min=1).long()
+
+
+def scale_of(height: int, width: int, options: CfgNode) -> float:
+    """The factor by which an image of this size is resized."""
+    return int(input_size(torch.tensor([height, width]), options).max()) / max(height, width)

@@ -40,12 +40,15 @@ class TorchBackend:
             raise InputError(
                 f"INPUT.RESIZE is {cfg.INPUT.RESIZE!r}; use detectron2 or torchvision."
             )
+        if cfg.INPUT.FORMAT not in ("BGR", "RGB"):
+            raise InputError(f"INPUT.FORMAT is {cfg.INPUT.FORMAT!r}; only BGR and RGB can be run.")
         self.device = torch.device(cfg.MODEL.DEVICE)
         self.precision = choose_precision(cfg)
         model = accelerate(model.eval().requires_grad_(False))
         watch_for_overflow(model)
         self._augmented, self._longest_view = cfg.TEST.AUG.ENABLED, cfg.TEST.AUG.MAX_SIZE
-        self._defers_masks = cfg.MODEL.MASK_ON and not self._augmented
+        self._defers_masks = cfg.MODEL.MASK_ON and hasattr(model, "roi_heads")
+        self._defers_masks &= not self._augmented
         if self._defers_masks:
             defer_masks(model)
         self.models = [model]
@@ -109,10 +112,16 @@ class TorchBackend:
             return function(exact)
 
     def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
+        """From now on, return all that scores `threshold` or more, as far as the limits allow.
+
+        Args:
+            fixed: the config keys that the user set. Their limits stay as they are.
+        """
         lower_threshold(self.model, threshold)
         self._headroom = Headroom(self.model, threshold, fixed)
 
     def limit_reached(self, found: Instances) -> str | None:
+        """After `keep_all`, the limit that leaves these detections incomplete, if one does."""
         return self._headroom.limit_reached(found) if self._headroom else None
 
     def _run_batch(self, batch: list[dict[str, Any]]) -> list[Output]:

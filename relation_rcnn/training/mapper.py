@@ -14,6 +14,8 @@ from detectron2.data.detection_utils import check_image_size
 from fvcore.transforms import Transform
 
 from ..data import read_image
+from ..errors import InputError
+from ..inference.tiles.windows import Window, random_window
 from ..modeling.tta import mirrored_classes, mirrors
 
 
@@ -39,25 +41,55 @@ class Recolor(T.Augmentation):
         return T.ColorTransform(lambda pixels: cv2.transform(np.ascontiguousarray(pixels), matrix))
 
 
+class CutWindow(Transform):
+    """Takes a window of an image. Polygons are only moved, as a mask is made within its box."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+
+    def apply_image(self, image: np.ndarray) -> np.ndarray:
+        return self.window.cut(image)
+
+    def apply_segmentation(self, mask: np.ndarray) -> np.ndarray:
+        return self.window.cut(mask, padding=0)
+
+    def apply_coords(self, points: np.ndarray) -> np.ndarray:
+        return points - self.window[:2]
+
+
 class TrainingMapper(DatasetMapper):
-    """The stock mapper, with the project's image reader and two more augmentations.
+    """The stock mapper, with the project's image reader, tiles and two more augmentations.
 
     Windows of one size also keep every step at one shape, for which kernels are built once.
     """
 
     @configurable
-    def __init__(self, is_train: bool, *, mirrored: Sequence[int] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        is_train: bool,
+        *,
+        mirrored: Sequence[int] = (),
+        tiling: CfgNode | None = None,
+        **options: Any,
+    ) -> None:
         """
         Args:
             mirrored: each class's index in a mirrored image; empty if each keeps its own.
+            tiling: a config's INPUT node, if its TILE settings are to be followed.
             options: `DatasetMapper`'s.
         """
         super().__init__(is_train, **options)
-        self.mirrored = mirrored
+        self.mirrored, self.tiling = mirrored, tiling
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
+        if cfg.MODEL.META_ARCHITECTURE == "PanopticFPN":
+            raise InputError(
+                "train reads no semantic labels, which PanopticFPN needs. Train it with "
+                "Detectron2's DefaultTrainer, and then run upgrade."
+            )
         options = super().from_config(cfg, is_train)
+        options["tiling"] = cfg.INPUT
         options["mirrored"] = mirrored_classes(cfg).tolist()
         options["augmentations"] = [
             ResizeToAPixelOrMore(step.short_edge_length, step.max_size, step.sample_style)
@@ -72,11 +104,13 @@ class TrainingMapper(DatasetMapper):
         return options
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        record = copy.deepcopy(record)
+        record = copy.deepcopy(random_window(record, self.tiling) if self.tiling else record)
         image = read_image(record["file_name"])
         check_image_size(record, image)
         example = T.AugInput(image[:, :, ::-1] if self.image_format == "RGB" else image)
-        transforms = self.augmentations(example)
+        cut = T.TransformList([CutWindow(record.pop("window"))] if "window" in record else [])
+        example.transform(cut)
+        transforms = cut + self.augmentations(example)
         if self.mirrored and mirrors(transforms):
             for box in record["annotations"]:
                 box["category_id"] = self.mirrored[box["category_id"]]

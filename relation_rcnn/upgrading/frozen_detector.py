@@ -11,13 +11,14 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.postprocessing import detector_postprocess
-from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ..data import read_image
 from ..evaluation.evaluator import limit_of
-from ..inference.detector import Detector, ahead
+from ..inference.detector import Detector
 from ..inference.overflow import watch_output
+from ..inference.read_ahead import ahead
+from ..inference.tiles.windows import corners, random_window, read_window, window_of
 from ..inference.torch_backend import TorchBackend
 from ..layers.predictions import Predictions
 from ..modeling import BoxRefiner, PostProcessor
@@ -51,7 +52,11 @@ def random_views(records: Sequence[dict[str, Any]], count: int, cfg: CfgNode) ->
     order = np.concatenate([np.random.permutation(len(records)) for _ in rounds])[:count]
     mirror = cfg.INPUT.RANDOM_FLIP == "horizontal"
     return [
-        View(records[index], float(np.random.choice(ZOOMS)), mirror and np.random.rand() < 0.5)
+        View(
+            random_window(records[index], cfg.INPUT),
+            float(np.random.choice(ZOOMS)),
+            mirror and np.random.rand() < 0.5,
+        )
         for index in order
     ]
 
@@ -65,7 +70,9 @@ class FrozenDetector:
 
     def __init__(self, cfg: CfgNode, model: GeneralizedRCNN, class_names: list[str]) -> None:
         self.cfg = cfg
-        self.detector = Detector.from_model(cfg, copy.deepcopy(model), class_names)
+        self.detector = Detector.from_model(
+            cfg, copy.deepcopy(model), class_names, tile=cfg.INPUT.TILE.ENABLED
+        )
         assert isinstance(self.detector.backend, TorchBackend)
         self.backend = self.detector.backend
 
@@ -86,7 +93,7 @@ class FrozenDetector:
         self, views: Sequence[View], title: str, *, refine: bool = True
     ) -> Iterator[tuple[CachedPredictions, ImageFeatures]]:
         """Each view's predictions, and what a refiner sees of it, on the model's device."""
-        images = ahead(lambda view: read_image(view.record["file_name"]), views, depth=4)
+        images = ahead(lambda view: read_window(view.record), views, depth=4)
         bar = progress(views, desc=title, unit="image", leave=False)
         for view, image in zip(bar, images):
             inputs = self.backend.prepare(image[:, ::-1] if view.mirrored else image, view.zoom)
@@ -111,11 +118,9 @@ class FrozenDetector:
     def _target(self, view: View, size: tuple[int, int]) -> Instances:
         record = view.record
         objects = [box for box in record["annotations"] if not box.get("iscrowd")]
-        corners = [
-            BoxMode.convert(b["bbox"], BoxMode(b["bbox_mode"]), BoxMode.XYXY_ABS) for b in objects
-        ]
-        boxes: Tensor = torch.tensor(corners, dtype=torch.float32).reshape(-1, 4)
-        boxes *= torch.tensor([size[1] / record["width"], size[0] / record["height"]] * 2)
+        window = window_of(record)
+        boxes: Tensor = torch.tensor(corners({"annotations": objects}) - window[:2] * 2).float()
+        boxes *= torch.tensor([size[1] / window.width, size[0] / window.height] * 2)
         classes = torch.tensor([box["category_id"] for box in objects], dtype=torch.long)
         if view.mirrored:
             boxes[:, [0, 2]] = size[1] - boxes[:, [2, 0]]

@@ -1,12 +1,16 @@
 """Scoring a frozen detector with other refiners and post-processors, on held-out images."""
 
 import copy
+import math
 from collections.abc import Iterator
 
 from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Evaluator, Results, score, score_detector
+from ..inference.tiles.windows import random_window
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
 from .frozen_detector import THRESHOLD, CachedPredictions, FrozenDetector, View, detections_in
+
+WINDOWS = 100  # at least, of a model that detects on tiles
 
 
 class Validator:
@@ -20,7 +24,12 @@ class Validator:
         self._detector, self._cfg = detector, detector.cfg
         names = detector.detector.class_names
         self.evaluator = Evaluator(self._cfg, split, names, trained=trained, distributed=False)
-        self.views = [View(record) for record in split.with_classes(names).records]
+        records = split.with_classes(names).records
+        self._tiled = self._cfg.INPUT.TILE.ENABLED
+        if self._tiled:  # these serve to calibrate; the scores are of whole images
+            rounds = math.ceil(WINDOWS / len(records))
+            records = [random_window(r, self._cfg.INPUT) for r in records * rounds]
+        self.views = [View(record) for record in records]
         self._unlabelled = split.lacks(names)
         self._caches: dict[BoxRefiner | None, list[CachedPredictions]] = {}
 
@@ -35,7 +44,11 @@ class Validator:
         if threshold is not None:
             postprocessor.score_threshold = threshold
         boxes_only = not (self._cfg.MODEL.MASK_ON or self._cfg.MODEL.KEYPOINT_ON)
-        if boxes_only and len(cache := self.predictions(refiner)) == len(self.views):
+        if (
+            boxes_only
+            and not self._tiled
+            and len(cache := self.predictions(refiner)) == len(self.views)
+        ):
             return score(self.evaluator, detections_in(cache, postprocessor, self._cfg))
         self._detector.use_refiner(refiner)
         self._detector.use_postprocessor(postprocessor)

@@ -1,0 +1,1 @@
+"""Large images: the windows that cover one, detecting on them, and merging what they give."""
