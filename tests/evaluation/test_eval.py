@@ -1,5 +1,6 @@
 import json
 
+import cv2
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -94,6 +95,23 @@ def test_eval_keeps_what_it_replaces(tmp_path, capsys):
     (tmp_path / "results.json").write_text("the upgrade's")
     assert run(*flags, tmp_path) == 0
     assert (tmp_path / "results.json").read_text() == "the upgrade's" and ap(tmp_path / "eval") > 0
+
+
+def test_eval_on_tiles_finds_what_shrinking_loses(tmp_path):
+    stored, data = ROOT / "tests/checkpoints/format_1", tmp_path / "data"
+    labels = json.loads((stored / "data/labels.json").read_text())
+    image = labels["images"][0]
+    pixels = cv2.imread(str(stored / "data" / image["file_name"]))
+    height, width = pixels.shape[:2]
+    data.mkdir()
+    large = cv2.copyMakeBorder(pixels, 0, 3 * height, 0, 3 * width, cv2.BORDER_CONSTANT)
+    cv2.imwrite(str(data / image["file_name"]), large)
+    labels["images"] = [image | {"height": 4 * height, "width": 4 * width}]
+    labels["annotations"] = [a for a in labels["annotations"] if a["image_id"] == image["id"]]
+    (data / "labels.json").write_text(json.dumps(labels))
+    flags = "eval", "--data", data, "--weights", stored / "model.pth", "--output"
+    assert run(*flags, tmp_path / "whole") == run(*flags, tmp_path / "tiled", "--tile") == 0
+    assert ap(tmp_path / "tiled") > ap(tmp_path / "whole") + 20
 
 
 def test_eval_maps_nameless_weights_as_detectron2_does(tmp_path, capsys):
