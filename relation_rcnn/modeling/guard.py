@@ -34,6 +34,11 @@ def check_kind(cfg: CfgNode) -> None:
     if _is_a(cfg, SemanticSegmentor, ProposalNetwork):
         raise InputError(f"{name} detects no objects, so Relation R-CNN cannot run it.")
     refuse_rotated(cfg)
+    if _is_a(cfg, PanopticFPN) and not cfg.MODEL.MASK_ON:
+        raise InputError(
+            f"{name} needs its masks. For boxes only, also set MODEL.META_ARCHITECTURE "
+            "GeneralizedRCNN."
+        )
     if _is_a(cfg, RetinaNet):
         _refuse_parts(cfg, name)
 

@@ -304,9 +304,12 @@ def _decode(
     with full_precision(x):
         x = at_least_float32(x.flatten(1))
         logits, deltas = predictor(x)
-        image = [Instances(size, proposal_boxes=Boxes(proposals))]
-        (scores,) = predictor.predict_probs((logits, deltas), image)
-        per_class = deltas.detach().unflatten(1, (deltas.shape[1] // 4, 4))
+        if torch.jit.is_tracing():  # it splits by the number of proposals, which a trace would fix
+            scores = predictor.predict_probs((logits[None], deltas), [[None]])[0][0]
+        else:
+            image = [Instances(size, proposal_boxes=Boxes(proposals))]
+            (scores,) = predictor.predict_probs((logits, deltas), image)
+        per_class = deltas.detach().reshape(-1, deltas.shape[1] // 4, 4)  # unflatten exports N fixed
         boxes = predictor.box2box_transform.apply_deltas(
             per_class.flatten(0, 1), proposals[:, None].expand_as(per_class).flatten(0, 1)
         )

@@ -53,9 +53,15 @@ SMALL = NARROW | {
     "MODEL.ROI_MASK_HEAD.NUM_CONV": 1,
     "DATASETS.TRAIN": ("kinds_train",),
     "DATASETS.TEST": ("kinds_val",),
+    "MODEL.RELATION.NUM_MODULES": (1, 0),
     "TEST.DETECTIONS_PER_IMAGE": 10,
 }
 MASKS = {"MODEL.MASK_ON": True}
+BOXES_ONLY = {
+    "MODEL.MASK_ON": False,
+    "MODEL.KEYPOINT_ON": False,
+    "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
+}
 SEMANTIC = {"MODEL.SEM_SEG_HEAD.IN_FEATURES": ["p4"], "MODEL.SEM_SEG_HEAD.CONVS_DIM": 32}
 KINDS = {
     "Faster R-CNN": {},
@@ -280,6 +286,7 @@ def walk_upgrade(project):
 
 
 def walk_export(project, settings=None):
+    """The image has fewer proposals than the one that the graph is traced on."""
     lines = five_lines(project.kind) | (settings or {})
     file = project.output / "model.onnx"
     yield project.run("export", lines, output=file)
@@ -306,7 +313,7 @@ def test_cell(kind, command, cell, tmp_path, capsys):
         assert_refused(next(walk()), capsys, REASONS[kind])
     elif cell == "boxes":
         assert_refused(next(walk()), capsys, "boxes only")
-        assert list(walk({"MODEL.MASK_ON": False, "MODEL.KEYPOINT_ON": False})) == [0]
+        assert list(walk(BOXES_ONLY)) == [0]
     else:
         assert cell == "yes"
         for status in walk():
