@@ -37,17 +37,14 @@ def use_relation_heads(settings: Settings) -> None:
         for key, value in (("NAME", ""), ("NUM_FC", 0), ("NUM_CONV", 0)):
             settings.require(f"MODEL.ROI_BOX_HEAD.{key}", value)
     if given == "PointRendROIHeads" and checkpoint:
-        _rename_old_point_rend(settings, checkpoint)
+        _rename_old_point_rend(checkpoint)
     settings.fit("MODEL.REFINER.ENABLED", True)
     if model.POSTPROCESSOR.NAME == "LearnedNMS" and not (checkpoint and checkpoint.has_learned_nms):
         settings.require("MODEL.POSTPROCESSOR.NAME", "NMS")  # stock weights under a relation config
 
 
-def _rename_old_point_rend(settings: Settings, checkpoint: Checkpoint) -> None:
-    """All that `PointRendROIHeads` adds: it takes the names of PointRend's first release."""
-    if settings.cfg.MODEL.ROI_MASK_HEAD.NAME == "CoarseMaskHead":
-        settings.require("MODEL.ROI_MASK_HEAD.NAME", "PointRendMaskHead")
-        settings.require("MODEL.ROI_MASK_HEAD.POOLER_TYPE", "")
+def _rename_old_point_rend(checkpoint: Checkpoint) -> None:
+    """Take the parameter names of PointRend's first release, as `PointRendROIHeads` does."""
     checkpoint.weights = {
         re.sub(r"^roi_heads\.mask_(point|coarse)_head", r"roi_heads.mask_head.\1_head", key): value
         for key, value in checkpoint.weights.items()

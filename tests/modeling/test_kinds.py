@@ -273,7 +273,7 @@ def labelled_example():
 
 
 def walk_upgrade(project):
-    yield project.run("upgrade", "--steps", 1)
+    yield project.run("upgrade", "--steps", 3)
     tried = json.loads((project.output / "upgrade.json").read_text())
     assert all(project.tasks == tried[part].keys() for part in ("before", "refiner", "fitted"))
     stock = torch.load(project.weights)["model"]
@@ -343,7 +343,6 @@ def test_upgrade_takes_point_rends_first_names(tmp_path):
     old = {re.sub(r"mask_head\.(point|coarse)", r"mask_\1", k): v for k, v in weights.items()}
     torch.save({"model": old}, project.weights)
     names = {"MODEL.ROI_HEADS.NAME": "PointRendROIHeads"}
-    names |= {"MODEL.ROI_MASK_HEAD.NAME": "CoarseMaskHead"}
     assert project.run("upgrade", "--steps", 1, names) == 0
     upgraded = torch.load(project.output / "model_final.pth")["model"]
     assert all(torch.equal(value.cpu(), upgraded[key]) for key, value in weights.items())
