@@ -309,7 +309,8 @@ def _decode(
         else:
             image = [Instances(size, proposal_boxes=Boxes(proposals))]
             (scores,) = predictor.predict_probs((logits, deltas), image)
-        per_class = deltas.detach().reshape(-1, deltas.shape[1] // 4, 4)  # unflatten exports N fixed
+        # Exporting `unflatten` would fix that number too.
+        per_class = deltas.detach().reshape(-1, deltas.shape[1] // 4, 4)
         boxes = predictor.box2box_transform.apply_deltas(
             per_class.flatten(0, 1), proposals[:, None].expand_as(per_class).flatten(0, 1)
         )

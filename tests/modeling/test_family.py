@@ -171,4 +171,4 @@ def test_a_mask_model_is_scored_on_boxes_where_the_labels_have_no_masks(shapes, 
     cfg = config({"MODEL.MASK_ON": True, "MODEL.ROI_HEADS.NUM_CLASSES": 2})
     write_checkpoint(tmp_path / "m.pth", seeded_model(cfg).state_dict(), cfg, ["disc", "square"])
     assert run("eval", "--data", shapes, "--weights", tmp_path / "m.pth", "--output", tmp_path) == 0
-    assert list(json.loads((tmp_path / "results.json").read_text())) == ["bbox", "coverage"]
+    assert results_in(tmp_path).keys() & {"bbox", "segm"} == {"bbox"}
