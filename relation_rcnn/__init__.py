@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .deployment.export_run import export
     from .evaluation.eval_run import evaluate
     from .inference.detector import Detector
+    from .inference.predict_run import predict
     from .training.train_run import train
     from .training.trainer import Trainer
     from .upgrading.upgrade_run import upgrade
@@ -23,6 +24,7 @@ __all__ = [
     "add_relation_config",
     "evaluate",
     "export",
+    "predict",
     "train",
     "upgrade",
 ]
@@ -33,6 +35,7 @@ _HOMES = {
     "Detector": ".inference.detector",
     "Trainer": ".training.trainer",
     "train": ".training.train_run",
+    "predict": ".inference.predict_run",
     "evaluate": ".evaluation.eval_run",
     "upgrade": ".upgrading.upgrade_run",
     "export": ".deployment.export_run",

@@ -1,4 +1,4 @@
-"""The keywords of `train`, `evaluate`, `upgrade` and `export` that stand for config keys."""
+"""The keywords of the commands' functions that stand for config keys."""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike

@@ -1,9 +1,8 @@
 """Detect objects in images, folders, videos or a webcam, and draw them."""
 
 import argparse
-from pathlib import Path
 
-from ..errors import InputError
+from ..data.saving import WRITERS
 from .common import add_class_names_argument, class_names, comma_separated
 
 
@@ -39,6 +38,26 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         "--show-relations", action="store_true", help="draw what each detection attended to"
     )
     parser.add_argument("--compare", action="store_true", help="draw the stock result beside ours")
+    parser.add_argument(
+        "--tile",
+        nargs="?",
+        type=int,
+        const=True,
+        metavar="SIDE",
+        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
+    )
+    parser.add_argument(
+        "--save-labels",
+        choices=WRITERS,
+        help="also write the images and their detections to OUTPUT/dataset, for you to correct",
+    )
+    parser.add_argument(
+        "--frame-step",
+        type=int,
+        default=1,
+        metavar="N",
+        help="save the labels of every Nth frame of a video (default: %(default)s)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,30 +65,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
-    if not inputs and not args.webcam:
-        raise InputError("No input: name images, folders or videos first, before any flag.")
-    if not 0 <= args.confidence_threshold <= 1:
-        raise InputError(f"--confidence-threshold is {args.confidence_threshold}; use 0 to 1.")
-
-    from ..inference.detector import Detector
     from ..inference.predict_run import predict
-    from ..inference.sources import find_sources
-    from ..outputs.console import messages
 
-    with messages():
-        sources = find_sources(inputs, Path(args.output), webcam=args.webcam)
-        detector = Detector(
-            args.weights, args.config_file, opts=opts, class_names=class_names(args)
-        )
-        failures = predict(
-            detector,
-            sources,
-            Path(args.output),
-            threshold=args.confidence_threshold,
-            classes=comma_separated(args.classes),
-            show_relations=args.show_relations,
-            compare=args.compare,
-        )
-    if failures:
-        raise InputError(f"{failures} of {len(sources)} inputs failed.")
+    flags = (
+        "weights output config_file confidence_threshold tile save_labels frame_step "
+        "show_relations compare webcam"
+    )
+    predict(
+        inputs,
+        opts=opts,
+        class_names=class_names(args),
+        classes=comma_separated(args.classes),
+        **{name: getattr(args, name) for name in flags.split()},
+    )
     return 0

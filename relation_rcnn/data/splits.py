@@ -16,6 +16,7 @@ VALIDATION_SHARE = 0.2
 _MAX_SHUFFLED_IMAGES = 5_000
 # Roboflow exports each augmented copy of photo.jpg as photo_jpg.rf.<32 hex digits>.jpg.
 _ROBOFLOW_COPY = re.compile(r"(.+?)(?:_jpe?g|_png)*[._-]rf[._-][0-9a-f]{32}", re.IGNORECASE)
+_VIDEO_FRAME = re.compile(r"(.+\.frame-)\d{6,}\.\w+$")  # as `frame_name` makes it
 _COMPRESSED = (b"\xff\xd8", b"\x89P")  # how JPEG and PNG files start
 _END_BYTES = 8192
 
@@ -117,12 +118,18 @@ def _stop_leaks(splits: dict[str, list[Sample]], labels: Labels) -> None:
             labels.warn("held-out image with a copy in train (kept; it inflates AP)", image, copy)
 
 
+def frame_name(video: str, number: int) -> str:
+    """The name, with no suffix, that keeps a video's frames on one side of an automatic split."""
+    return f"{video}.frame-{number:06d}"
+
+
 def original_of(file_name: str) -> str | None:
-    """A key that Roboflow's variants of one photo share, or None for any other file.
+    """A key that Roboflow's variants of one photo, or the frames of one video, share; else None.
 
     It comes from the original's name, so it means nothing outside the file's own dataset.
     """
-    copy = _ROBOFLOW_COPY.match(os.path.basename(file_name))
+    name = os.path.basename(file_name)
+    copy = _ROBOFLOW_COPY.match(name) or _VIDEO_FRAME.match(name)
     return _digest(os.fsencode(unicodedata.normalize("NFC", copy[1]))) if copy else None
 
 

@@ -46,6 +46,10 @@ class Pictures:
         self._seen: dict[str, Any] = {}
         if not (show_relations or compare):
             return
+        if detector.tile:
+            raise InputError(
+                "--show-relations and --compare show one run of the model, so they need --tile 0."
+            )
         cfg, backend = detector.cfg, detector.backend
         heads = (
             getattr(backend.model, "roi_heads", None) if isinstance(backend, TorchBackend) else None

@@ -1,37 +1,126 @@
-"""A whole `predict` run: drawn pictures and detections.json, in constant memory."""
+"""A whole `predict` run: drawn pictures, detections.json and labels, an image at a time."""
 
 import errno
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
 import cv2
 import numpy as np
 import torch
-from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 
-from ..data import read_image
+from ..checkpoints.keywords import AnyPath, Opts, overrides
+from ..checkpoints.merging import ConfigSource
 from ..errors import InputError
+from ..outputs.box_masks import coco_records
+from ..outputs.calls import command
 from ..outputs.console import progress, some_of
-from ..outputs.destinations import Destinations
+from ..outputs.destinations import DATASET, Destinations
 from ..outputs.video_writing import CODECS, VideoWriter
 from ..outputs.writing import encode_image, naming
+from ..paths import BUNDLED_MODEL
 from .detector import Detector, ahead
 from .pictures import Pictures
-from .sources import MEDIA_SUFFIXES, Source, Video
+from .pre_labels import PreLabels
+from .sources import MEDIA_SUFFIXES, Source, Video, find_sources
 
 logger = logging.getLogger(__name__)
 
 WRITABLE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+AnyInput = str | int | PathLike
 
 
+@dataclass(frozen=True)
+class PredictionFiles:
+    """What `predict` returns.
+
+    Attributes:
+        output: the folder of the pictures.
+        detections: the JSON file of COCO result records.
+        dataset: the folder that `save_labels` wrote, if it was given.
+    """
+
+    output: Path
+    detections: Path
+    dataset: Path | None
+
+
+@command
 def predict(
+    inputs: AnyPath | int | Iterable[AnyPath | int] = (),
+    *,
+    weights: AnyPath | None = None,
+    output: AnyPath = "output/predict",
+    config_file: ConfigSource | None = None,
+    opts: Opts = (),
+    class_names: Sequence[str] | None = None,
+    confidence_threshold: float = 0.5,
+    classes: Sequence[str] = (),
+    tile: int | bool | None = None,
+    save_labels: str | None = None,
+    frame_step: int = 1,
+    show_relations: bool = False,
+    compare: bool = False,
+    webcam: bool = False,
+) -> PredictionFiles:
+    """Detect objects and write pictures and records of them, as `relation-rcnn predict` does.
+
+    Args:
+        inputs: one or several images, globs, folders, videos or cameras' numbers.
+        weights, config_file, opts, class_names, tile: as for `Detector`.
+        output: a folder, or a file name for a single input.
+        confidence_threshold: the lowest final score to keep.
+        classes: the names of those to keep, if not all.
+        save_labels: "coco", "yolo" or "voc", to write a dataset in `output`/dataset.
+        frame_step: the dataset takes every Nth frame of a video.
+        show_relations: also draw what each detection attended to.
+        compare: also draw the stock result beside ours.
+        webcam: also read camera 0, until Ctrl-C.
+
+    Returns:
+        The paths of what was written.
+
+    Raises:
+        InputError: for a mistake in the arguments or, once the rest are done, a failed input.
+    """
+    words = [str(word) for word in ([inputs] if isinstance(inputs, AnyInput) else inputs)]
+    if not words and not webcam:
+        raise InputError("No input: name images, folders or videos first, before any flag.")
+    if not 0 <= confidence_threshold <= 1:
+        raise InputError(f"--confidence-threshold is {confidence_threshold}; use 0 to 1.")
+    if frame_step < 1:
+        raise InputError(f"--frame-step is {frame_step}; it must be above 0.")
+    sources = find_sources(words, Path(output), webcam=webcam)
+    detector = Detector(
+        weights, config_file, opts=overrides(opts), class_names=class_names, tile=tile
+    )
+    if detector.cfg.MODEL.WEIGHTS == BUNDLED_MODEL:
+        logger.info(
+            "The bundled model knows only these classes: %s. For COCO's 80, add --weights coco.",
+            ", ".join(detector.class_names),
+        )
+    return predict_with(
+        detector,
+        sources,
+        Path(output),
+        threshold=confidence_threshold,
+        classes=[classes] if isinstance(classes, str) else classes,
+        show_relations=show_relations,
+        compare=compare,
+        save_labels=save_labels,
+        frame_step=frame_step,
+    )
+
+
+def predict_with(
     detector: Detector,
     sources: list[Source],
     output: Path,
@@ -40,8 +129,10 @@ def predict(
     classes: Sequence[str] = (),
     show_relations: bool = False,
     compare: bool = False,
-) -> int:
-    """Returns the number of sources that failed, wholly or in part."""
+    save_labels: str | None = None,
+    frame_step: int = 1,
+) -> PredictionFiles:
+    """As `predict`, with a detector that is loaded and sources that are found."""
     if unknown := [name for name in classes if name not in detector.class_names]:
         known = ", ".join(detector.class_names)
         raise InputError(f"The model has no class {', '.join(unknown)}. It has: {known}.")
@@ -58,29 +149,46 @@ def predict(
 
     detector.backend.keep_all(threshold, detector.overridden)
     pictures = Pictures(detector, select, show_relations=show_relations, compare=compare)
-    destinations = Destinations(output, [source.path for source in sources])
-    with destinations.writing(Path("detections.json")) as records:
-        with records.open("wb") as file:
-            run = _Run(detector, pictures, destinations, file)
-            stop = run.all_of(sources)
-        if not run.frames:
-            records.unlink()
-    run.report()
+    destinations = Destinations(output, [source.path for source in sources], bool(save_labels))
+    with ExitStack() as cleanup:
+        labels = None
+        if save_labels:
+            names = detector.class_names
+            labels = PreLabels(output / DATASET, save_labels, sources, names, classes, frame_step)
+            cleanup.callback(labels.discard)
+        with destinations.writing(Path("detections.json")) as records:
+            with records.open("wb") as file:
+                run = _Run(detector, pictures, destinations, file, labels)
+                stop = run.all_of(sources)
+            if not run.frames:
+                records.unlink()
+        run.report()
+        if labels and labels.images:
+            labels.finish()
+            destinations.note(labels.folder)
     # Ctrl-C is the way to stop a camera.
     has_camera = any(source.camera is not None for source in sources)
     if stop and not (has_camera and isinstance(stop, KeyboardInterrupt)):
         raise stop
-    return len(run.failed)
+    if run.failed:
+        raise InputError(f"{len(run.failed)} of {len(sources)} inputs failed.")
+    return PredictionFiles(output, destinations.last, labels.folder if labels else None)
 
 
 class _Run:
     def __init__(
-        self, detector: Detector, pictures: Pictures, destinations: Destinations, records: IO[bytes]
+        self,
+        detector: Detector,
+        pictures: Pictures,
+        destinations: Destinations,
+        records: IO[bytes],
+        labels: PreLabels | None,
     ) -> None:
         self.detector = detector
         self.pictures = pictures
         self.destinations = destinations
         self.records = records
+        self.labels = labels
         self.frames = self.detections = 0
         self.best_score = 0.0
         self.failed: set[Source] = set()
@@ -121,9 +229,12 @@ class _Run:
 
     def _images(self, sources: list[Source]) -> None:
         def plans() -> Iterator[tuple[Source, Path, Callable[[], np.ndarray]]]:
-            stream = self.detector.stream(sources, lambda s: read_image(s.path), self._fail)
+            stream = self.detector.stream(sources, lambda s: s.path, self._fail, paste=False)
             for source, image, found in progress(stream, total=len(sources), unit="image"):
                 found = self._record(found, source)
+                if self.labels:
+                    with self._alone(source):
+                        self.labels.label(source, image, found)
                 name = source.name
                 if name.suffix.lower() not in WRITABLE_SUFFIXES:
                     name = name.with_suffix(".jpg")
@@ -136,7 +247,8 @@ class _Run:
                 return source, name, encode_image(name, draw())
             return None
 
-        for source, name, content in filter(None, ahead(drawn, plans(), 4)) if sources else ():
+        depth = 1 if self.detector.tile else 4  # images that are tiled are large
+        for source, name, content in filter(None, ahead(drawn, plans(), depth)) if sources else ():
             with self._alone(source), self.destinations.writing(name) as path:
                 path.write_bytes(content)
 
@@ -149,9 +261,11 @@ class _Run:
         stop = None
         with ExitStack() as files:
             try:
-                stream = self.detector.stream(video, lambda frame: frame[1])
+                stream = self.detector.stream(video, lambda frame: frame[1], paste=False)
                 for (index, _), image, found in progress(stream, total=video.length, unit="frame"):
                     found = self._record(found, source, frame=index)
+                    if self.labels:
+                        self.labels.label(source, image, found, index)
                     for tag, draw in self.pictures.plan(image, found, fixed_size=True).items():
                         picture = draw()
                         if tag not in writers:
@@ -192,11 +306,10 @@ class _Run:
 
     def _record(self, found: Instances, source: Source, **extra: int) -> Instances:
         self.best_score = max([self.best_score, *found.scores.tolist()])
-        if limit := self.detector.backend.limit_reached(found):
+        if limit := self.detector.limit_reached(found):
             self.limited[limit].add(source.path)
         found = self.pictures.select(found)
-        # Indexing copies: Detectron2's converter shifts keypoints in place.
-        for record in instances_to_coco_json(found[torch.arange(len(found))], self.frames):
+        for record in coco_records(found, self.frames):
             name = self.detector.class_names[record["category_id"]]
             record |= {"file_name": str(source.path), "class_name": name, **extra}
             separator = "," if self.detections else ""

@@ -89,6 +89,8 @@ class _Search:
             if path.name.startswith((".", "__MACOSX")):
                 if path.name != LIST:
                     self._passed["hidden"].add(path)
+            elif path.is_dir() and path.resolve() in self._results:
+                self._passed["results of an earlier run"].add(path)
             else:
                 yield from (self.folder if path.is_dir() else self._file)(path, name / path.name)
 

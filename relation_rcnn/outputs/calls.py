@@ -1,4 +1,4 @@
-"""What `train`, `evaluate`, `upgrade` and `export` share, as functions in a caller's process."""
+"""What the commands' functions share, so that they can run in a caller's process."""
 
 import signal
 import threading

@@ -8,7 +8,8 @@ from detectron2.data.datasets.builtin_meta import (
 )
 from detectron2.structures import Instances
 
-from .drawing import class_color, draw_boxes
+from .box_masks import mask_crops
+from .drawing import class_color, draw_boxes_on
 
 KEYPOINT_THRESHOLD = 0.05  # as in Detectron2's visualizer
 LIMBS = [
@@ -22,13 +23,15 @@ def draw_detections(image: np.ndarray, found: Instances, class_names: list[str])
     classes = found.pred_classes.tolist()
     image = image.copy()
     if found.has("pred_masks"):
-        for mask, index in zip(found.pred_masks.numpy(), classes):
-            image[mask] = image[mask] // 2 + np.array(class_color(index), np.uint8) // 2
+        for (place, mask), index in zip(mask_crops(found), classes):
+            part = image[place]
+            part[mask] = part[mask] // 2 + np.array(class_color(index), np.uint8) // 2
     if found.has("pred_keypoints"):
         for points, index in zip(found.pred_keypoints.numpy(), classes):
             _draw_keypoints(image, points, class_color(index))
     labels = [f"{class_names[i]} {score:.0%}" for i, score in zip(classes, found.scores.tolist())]
-    return draw_boxes(image, found.pred_boxes.tensor.numpy(), labels, classes)
+    draw_boxes_on(image, found.pred_boxes.tensor.numpy(), labels, classes)
+    return image
 
 
 def _draw_keypoints(image: np.ndarray, points: np.ndarray, color: tuple[int, int, int]) -> None:

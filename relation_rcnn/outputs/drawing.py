@@ -3,6 +3,7 @@
 import colorsys
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -12,7 +13,12 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
+from .free_space import FreeSpace
+
 Color = tuple[int, int, int]
+
+MIN_FONT_SIZE = 10
+MAX_LABELS = 2000  # in one picture, as each is checked against every box
 
 
 def class_color(class_id: int) -> Color:
@@ -25,30 +31,38 @@ def class_color(class_id: int) -> Color:
 def draw_boxes(
     image_bgr: np.ndarray, boxes_xyxy: ArrayLike, labels: Sequence[str], class_ids: ArrayLike
 ) -> np.ndarray:
-    """Return a copy of the image with the boxes on it. Earlier labels get the better places."""
+    """A copy of the image (H, W, 3) with the boxes (N, 4) on it, as `draw_boxes_on` draws."""
     canvas = np.array(image_bgr, order="C")
+    draw_boxes_on(canvas, boxes_xyxy, labels, class_ids)
+    return canvas
+
+
+def draw_boxes_on(
+    canvas: np.ndarray, boxes_xyxy: ArrayLike, labels: Sequence[str], class_ids: ArrayLike
+) -> None:
+    """Draw in place. Lines and letters are sized by their box, so that small objects stay in view.
+
+    Earlier labels get the better places. One that would hide an object or another label wherever
+    it went is left out, and its box's colour then tells the class.
+    """
     height, width = canvas.shape[:2]
     scale = (height * width) ** 0.5
-    thickness, font_size = max(1, round(scale / 320)), max(10, round(scale / 48))
     corners = np.nan_to_num(np.asarray(boxes_xyxy, dtype=float)).reshape(-1, 4)
-    boxes = corners.clip(0, [width - 1, height - 1] * 2).round().astype(int).tolist()
+    boxes = corners.clip(0, [width - 1, height - 1] * 2).round().astype(int)
+    sides = np.sqrt(abs(boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    lines = np.minimum(sides / 24, scale / 320).round().clip(min=1).astype(int).tolist()
+    sizes = np.minimum(sides / 4, scale / 48).round().clip(min=MIN_FONT_SIZE).astype(int).tolist()
     colors = [class_color(int(class_id)) for class_id in np.asarray(class_ids)]
-    items = list(zip(boxes, labels, colors, strict=True))
-    for (left, top, right, bottom), _, color in reversed(items):
-        cv2.rectangle(canvas, (left, top), (right, bottom), color, thickness)
-    taken = np.zeros((height, width), bool)
-    for (left, top, _, bottom), label, color in items:
-        if label:
-            tag = _tag(label, color, font_size)[:height, :width]
-            rows, columns = tag.shape[:2]
-            x = max(0, min(left - thickness // 2, width - columns))
-            # Above the box, or else the first of a few lines inside it that no label has.
-            lines = np.arange(top - rows, np.clip(bottom, top, top + 3 * rows) + 1, rows)
-            places = [np.s_[y : y + rows, x : x + columns] for y in lines.clip(0, height - rows)]
-            place = next((place for place in places if not taken[place].any()), places[0])
-            np.copyto(canvas[place], tag, where=~taken[place][..., None])
-            taken[place] = True
-    return canvas
+    items = list(zip(boxes.tolist(), labels, colors, lines, sizes, strict=True))
+    for (left, top, right, bottom), _, color, line, _ in reversed(items):
+        cv2.rectangle(canvas, (left, top), (right, bottom), color, line)
+    space = FreeSpace(boxes, width, height)
+    for box, label, color, line, size in islice((item for item in items if item[1]), MAX_LABELS):
+        for smaller in dict.fromkeys([size, max(2 * size // 3, MIN_FONT_SIZE)]):
+            tag = _tag(label, color, smaller)[:height, :width]
+            if place := space.take(box, tag.shape[1], tag.shape[0], line // 2):
+                canvas[place] = tag
+                break
 
 
 @lru_cache(maxsize=1024)

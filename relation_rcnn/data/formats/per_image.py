@@ -89,7 +89,7 @@ def _assign(
     for path, top in lists:
         with labels.reading(path):
             for index, line in read_lines(path, MAX_INDEX_BYTES):
-                names = _listed_name(line)
+                names = [fold(line)] if fold(line) in by_stem else _listed_name(line)
                 found = [s for s in by_stem.get(names[-1], []) if s.source.startswith(top)]
                 if len(found) > 1:  # the same name in several folders: the line must say which
                     tail = os.sep + os.path.join(*names)

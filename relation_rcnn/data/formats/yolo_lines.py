@@ -6,6 +6,7 @@ values are those or a triangle, or whether ten are a pose or a polygon, so all l
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from shapely.geometry import LinearRing
@@ -76,7 +77,14 @@ def _look_like_poses(rows: list[list[float]]) -> bool:
         return False
     if len(rows[0]) < 8:  # nobody outlines every object with a triangle
         return len(rows) > 2
-    return not all(LinearRing(list(zip(row[0::2], row[1::2]))).is_simple for row in rows)
+    return not all(map(_is_outline, rows))
+
+
+def _is_outline(row: list[float]) -> bool:
+    """Whether a ring never meets itself, or retraces an edge, as joining a mask's parts does."""
+    points = list(zip(row[0::2], row[1::2]))
+    edges = {(a, b) for a, b in pairwise(points) if a != b and (0, 0) not in (a, b)}
+    return LinearRing(points).is_simple or any((b, a) in edges for a, b in edges)
 
 
 def _holds_its_points(row: list[float], step: int) -> bool:
