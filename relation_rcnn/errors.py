@@ -1,5 +1,7 @@
 # Detectron2 0.6 calls its libraries in deprecated ways, which users cannot change.
-DETECTRON2_WARNINGS = "torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list"
+DETECTRON2_WARNINGS = (
+    "torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list|TypedStorage is"
+)
 
 
 class InputError(ValueError):

@@ -26,9 +26,10 @@ from ..outputs.destinations import DATASET, Destinations
 from ..outputs.video_writing import CODECS, VideoWriter
 from ..outputs.writing import encode_image, naming
 from ..paths import BUNDLED_MODEL
-from .detector import Detector, ahead
+from .detector import Detector
 from .pictures import Pictures
 from .pre_labels import PreLabels
+from .read_ahead import ahead
 from .sources import MEDIA_SUFFIXES, Source, Video, find_sources
 
 logger = logging.getLogger(__name__)

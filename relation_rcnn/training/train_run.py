@@ -29,7 +29,7 @@ from ..seeding import seeded
 from .launch import launch
 from .solver import default_epochs, fit_schedule
 from .trainer import Trainer
-from .training_data import TrainingData
+from .training_data import TrainingData, fit_tiles
 
 logger = logging.getLogger(__name__)
 
@@ -160,7 +160,7 @@ def _open_data(settings: Settings) -> TrainingData:
         settings.require("INPUT.MASK_FORMAT", "bitmask")
     settings.fit_to_crowds(max(split.most_objects for split in splits))
     settings.fit_mirroring(data.train, data.class_names)
-    return data
+    return fit_tiles(settings, data)
 
 
 @contextmanager

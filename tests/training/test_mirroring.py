@@ -164,7 +164,7 @@ def test_test_time_augmentation_swaps_the_classes_back(tmp_path):
     detector = Detector(saved({MIRRORED: (2, 1, 0)}))
     found, opposite = (detector(view)["instances"] for view in (image, image[:, ::-1].copy()))
     opposite.pred_boxes.tensor[:, [0, 2]] = 96 - opposite.pred_boxes.tensor[:, [2, 0]]
-    opposite.pred_classes = torch.tensor([2, 1, 0])[opposite.pred_classes]
+    opposite.pred_classes = 2 - opposite.pred_classes
     assert_same_detections(found, opposite)
     assert not Detector(saved({})).cfg.TEST.AUG.FLIP  # it was not trained to swap them
     with pytest.raises(InputError, match="swap them in pairs"):
