@@ -4,9 +4,7 @@ DIR holds voc5 and coco_photos, which the model card describes. It resumes.
 """
 
 from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
-from relation_rcnn.checkpoints.merging import as_opts
 from relation_rcnn.checkpoints.settings import Settings
-from relation_rcnn.outputs.console import messages
 from relation_rcnn.paths import BUNDLED_MODEL, PREFIX, TINY, WEIGHTS
 from relation_rcnn.training.train_run import train
 
@@ -20,9 +18,8 @@ def main() -> None:
     detectors, start = parse_arguments(__doc__), ""
     for data, recipe in (detectors.source / "coco_photos", WIDE), (detectors.data("voc5"), VOC):
         output = detectors.output / "bundle" / data.name
-        run = {"DATASETS.ROOT": data, "OUTPUT_DIR": output, "MODEL.WEIGHTS": start}
-        with messages():
-            train(TINY, None, as_opts(run | recipe), resume=True)
+        opts = recipe | {"MODEL.WEIGHTS": start}
+        train(data=data, output=output, config_file=TINY, opts=opts, resume=True)
         start = str(output / "model_final.pth")
     trained, path = read_checkpoint(start), WEIGHTS / BUNDLED_MODEL.removeprefix(PREFIX)
     weights = {name: value.half() for name, value in trained.weights.items()}

@@ -17,7 +17,8 @@ from relation_rcnn.data.named_splits import Datasets, Split
 from relation_rcnn.paths import TINY
 from relation_rcnn.training.train_run import train
 from relation_rcnn.upgrading.frozen_detector import THRESHOLD
-from relation_rcnn.upgrading.upgrade_run import RELATION_HEADS, upgrade
+from relation_rcnn.upgrading.stock_heads import RELATION_HEADS
+from relation_rcnn.upgrading.upgrade_run import upgrade
 
 from . import crowds
 from .splits import cut
@@ -31,8 +32,8 @@ STOCK_RECIPE = STOCK | {
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "smooth_l1",
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT": 1.0,
 }
-# About as long as `upgrade` takes, at a quarter of the first run's learning rate.
-MORE_STEPS = {"SOLVER.MAX_ITER": 600, "SOLVER.BASE_LR": 1e-4, "SOLVER.WARMUP_ITERS": 30}
+# At least as long as `upgrade` takes, at a quarter of the first run's learning rate.
+MORE_STEPS = {"SOLVER.MAX_ITER": 800, "SOLVER.BASE_LR": 1e-4, "SOLVER.WARMUP_ITERS": 30}
 # Crowds train on windows with the usual number of proposals, and are tested whole.
 CROWD_TRAINING = {"TEST.DETECTIONS_PER_IMAGE": 100, "INPUT.TRAIN_WINDOW": 256}
 CROWD_SIZE = {"INPUT.MIN_SIZE_TRAIN": (560, 720), "INPUT.MIN_SIZE_TEST": crowds.SIDE}
@@ -74,14 +75,18 @@ class Detectors:
         """
         folder = self.output / name / variant
         if not (folder / "results.json").exists():
-            run: dict[str, Any] = {"DATASETS.ROOT": self.data(name), "OUTPUT_DIR": folder}
             base, _, part = variant.partition("+")
             if part:
-                run |= {"MODEL.REFINER.ENABLED": part == "upgrade"}
-                upgrade(None, str(self.checkpoint(name, base)), as_opts(run))
+                start, opts = self.checkpoint(name, base), {"MODEL.REFINER.ENABLED": part != "nms"}
+                upgrade(data=self.data(name), output=folder, weights=start, opts=opts)
             else:
-                opts = as_opts(run | {"TEST.EVAL_PERIOD": 0} | self._recipe(name, variant))
-                train(R50 if variant == "r50" else TINY, None, opts, resume=True)
+                train(
+                    data=self.data(name),
+                    output=folder,
+                    config_file=R50 if variant == "r50" else TINY,
+                    opts={"TEST.EVAL_PERIOD": 0} | self._recipe(name, variant),
+                    resume=True,
+                )
         return folder / f"{file}.pth"
 
     def model(self, name: str, variant: str = "stock", file: str = "model_final") -> Loaded:

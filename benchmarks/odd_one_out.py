@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
 from torch import Tensor
 
-from relation_rcnn.checkpoints.merging import as_opts
 from relation_rcnn.cli.tuning import tune_process
 from relation_rcnn.layers import RelationModule
 from relation_rcnn.layers.contrast import Contrast
@@ -114,9 +113,9 @@ def main() -> None:
     tune_process()
     data, results = write_dataset(output / "data", {"train": 400, "val": 100}), {}
     for index, (title, head) in enumerate(HEADS.items()):
-        run = {"DATASETS.ROOT": data, "OUTPUT_DIR": output / str(index)}
-        train(TINY, None, as_opts(RECIPE | head | run), resume=True)
-        results[title] = json.loads((output / str(index) / "results.json").read_text())["bbox"]
+        run = output / str(index)
+        train(data=data, output=run, config_file=TINY, opts=RECIPE | head, resume=True)
+        results[title] = json.loads((run / "results.json").read_text())["bbox"]
     header("Box head", "AP50", "AP")
     for title, result in results.items():
         row(title, f"{result['AP50']:.1f}", f"{result['AP']:.1f}")

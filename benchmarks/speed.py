@@ -24,7 +24,7 @@ from relation_rcnn.checkpoints.weights import load_for_training
 from relation_rcnn.data import read_image
 from relation_rcnn.data.named_splits import Datasets
 from relation_rcnn.deployment.export_run import export
-from relation_rcnn.inference.predict_run import predict
+from relation_rcnn.inference.predict_run import predict_with
 from relation_rcnn.inference.sources import find_sources
 from relation_rcnn.inference.torch_backend import TorchBackend
 from relation_rcnn.layers import DuplicateRemoval, RelationModule
@@ -119,7 +119,7 @@ def refiner_share(detector: Detector, images: list[np.ndarray]) -> float:
 
 
 def exported(files: list[str], scratch: Path) -> None:
-    export(None, None, scratch / "model.onnx")
+    export(output=scratch / "model.onnx")
     images = [read_image(path) for path in files]
     detectors = Detector(opts=["MODEL.PRECISION", "float32"]), Detector(scratch / "model.onnx")
     costs = race({str(i): partial(detector, images) for i, detector in enumerate(detectors)}, 3)
@@ -141,7 +141,7 @@ def folder(
             drawn.save(str(scratch / Path(path).name))
 
     def ours() -> None:
-        predict(detector, find_sources(files, scratch / "ours"), scratch / "ours")
+        predict_with(detector, find_sources(files, scratch / "ours"), scratch / "ours")
 
     costs = race({"stock": demo_loop, "ours": ours}, 2)
     report(f"`predict` on a folder, {name}, against the demo loop", *costs.values(), per=len(files))
