@@ -1,5 +1,6 @@
-"""`train`, `upgrade` and `export` as functions, in a process that is not theirs."""
+"""The commands as functions, in a process that is not theirs."""
 
+import json
 import logging
 import multiprocessing
 import random
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import SMALL_INPUT, results_in
+from support import PHOTOS, SMALL_INPUT, results_in
 
 import relation_rcnn
 from relation_rcnn import InputError
@@ -54,6 +55,14 @@ def test_upgrade_returns_its_checkpoint_and_scores(trained, shapes, tmp_path):
     assert process_state() == before
     assert run.weights == run.best_weights == tmp_path / "model_final.pth"
     assert run.results == results_in(tmp_path) and run.results["bbox"]["AP"] > 0
+
+
+def test_predict_returns_what_it_wrote(tmp_path):
+    wrote = relation_rcnn.predict(PHOTOS / "cat.jpg", output=tmp_path, save_labels="voc", tile=256)
+    (found,) = json.loads(wrote.detections.read_text())
+    assert found["class_name"] == "cat" and (wrote.dataset / "Annotations/cat.xml").is_file()
+    with pytest.raises(InputError, match="--tile 0"):
+        relation_rcnn.predict(PHOTOS / "cat.jpg", output=tmp_path, compare=True, tile=True)
 
 
 @pytest.mark.parametrize("name", ["train", "upgrade", "export"])

@@ -5,7 +5,6 @@ import json
 import cv2
 import numpy as np
 import pytest
-import torch
 from builders import coco_document
 from detectron2.data import DatasetMapper
 from support import FPN, NARROW, assert_same_detections, config, photo, run, seeded_model, words
