@@ -71,7 +71,7 @@ def test_tiles_find_what_shrinking_loses_and_a_hint_says_so(model, caplog):
     photos = [cv2.imread(str(STORED / f"data/{index}.png")) for index in range(12)]
     image = np.vstack([np.hstack(photos[row : row + 4]) for row in (0, 4, 8)])[:, 5:]
     image = np.pad(image, [(13, 0), (0, 0), (0, 0)], "edge")
-    plain, tiled = (Detector(STORED / model, threshold=0.5, tile=tile) for tile in (None, True))
+    plain, tiled = (Detector(STORED / model, threshold=0.35, tile=tile) for tile in (None, True))
     objects = sum(len(output["instances"]) for output in plain(photos))
     assert len(tiled(image)["instances"]) == pytest.approx(objects, abs=1)
     assert_same_detections(tiled(photos[0])["instances"], plain(photos[0])["instances"], 1e-6)

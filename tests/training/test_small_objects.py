@@ -49,7 +49,7 @@ def test_tiles_are_chosen_only_for_objects_that_resizing_makes_too_small(specks,
     assert (tile.ENABLED, tile.SIDE, data.num_images) == (True, 96, 16)
     data, tile = fitted(specks, SMALL_INPUT | {"INPUT.TILE.ENABLED": False})
     assert (tile.ENABLED, data.num_images) == (False, 2)
-    assert tile.SIDE == pytest.approx(HEIGHT, abs=1)
+    assert pytest.approx(HEIGHT, abs=1) == tile.SIDE
     assert fitted(specks, SMALL_INPUT | {"INPUT.TILE.SIDE": 128})[0].tile == 128
     assert not fitted(specks, {})[0].tile and not fitted(shapes, SMALL_INPUT)[0].tile
 

@@ -24,9 +24,11 @@ from ...modeling.crowds import limits_of, under
 CUT = 0.005  # a box nearer than this to an inner edge is dropped
 CLEAR, LARGE = 0.12, 0.5  # a full say takes a box this far from the inner edges, and this large
 TOO_SMALL = 0.08  # a smaller box is left to the smaller tiles
-SAME_IOU, NEAR_IOU = 0.7, 0.2  # two boxes are of one object; they bear on each other's score
+# Two boxes agree fully, are of one object, may be of one, or bear on each other's score:
+EQUAL_IOU, SAME_IOU, DUPLICATE_IOU, NEAR_IOU = 0.9, 0.7, 0.5, 0.2
 AGREEMENT = 0.7  # the weight of all windows' mean score, against a detection's own
 LOWEST_VOTED = 0.1  # boxes that score less are other guesses at an object, and stay where they are
+LOWEST_JUDGED = 0.05  # a higher threshold is for the final scores alone
 REGION = 256  # detections that are merged at once
 
 
@@ -85,13 +87,21 @@ def merge(
     for own, around in regions:
         boxes[own], scores[own], best[own] = _agreed(pooled, views, own, around)
     agreed = Instances(pooled.image_size, **pooled.get_fields())
-    agreed.pred_boxes, agreed.scores = Boxes(boxes), scores
-    final = torch.zeros_like(scores)
+    # Two regions must not each keep the other's box of an equal pair.
+    agreed.pred_boxes, agreed.scores = Boxes(boxes), scores * (1 - 1e-6 * (pooled.view % 1000))
+    rescored, final = torch.zeros_like(scores), torch.zeros_like(scores)
     for own, around in regions:
-        rescored = torch.zeros_like(scores)
-        rescored[around] = _rescored(agreed[around].to(device), postprocessor, scale).cpu()
-        final[own] = rescored[own].minimum(pooled.scores[own])
-    kept = final.argsort(descending=True, stable=True)[: int((final > 0).sum())]
+        judged = _rescored(agreed[around].to(device), postprocessor, scale).cpu()
+        rescored[own] = judged[torch.searchsorted(around, own)]
+    for own, around in regions:
+        # The scores were final already, so the box that is left of an object keeps its own.
+        overlap = _overlap(agreed, own, around)
+        beaten = ((overlap > DUPLICATE_IOU) & (rescored[around] > rescored[own, None])).any(dim=1)
+        restored = ((overlap > SAME_IOU) * scores[around]).amax(dim=1)
+        lowered = rescored[own].minimum(pooled.scores[own])
+        final[own] = torch.where(beaten | (lowered == 0), lowered, restored.maximum(lowered))
+    count = int((final > postprocessor.score_threshold).sum())
+    kept = final.argsort(descending=True, stable=True)[:count]
     fields = {"pred_boxes": agreed.pred_boxes[kept], "pred_classes": pooled.pred_classes[kept]}
     return Instances(pooled.image_size, scores=final[kept], **fields), best[kept]
 
@@ -117,22 +127,27 @@ def _touching(boxes: Tensor, group: Tensor) -> Tensor:
     return ((boxes[:, 2:] > low) & (boxes[:, :2] < high)).all(dim=1).nonzero()[:, 0]
 
 
+def _overlap(found: Instances, own: Tensor, around: Tensor) -> Tensor:
+    """The IoU (R, C) of boxes of one class, and 0 for the others."""
+    boxes, classes = found.pred_boxes.tensor, found.pred_classes
+    return pairwise_iou(boxes[own], boxes[around]) * (classes[own, None] == classes[around])
+
+
 def _agreed(
     pooled: Instances, views: Views, own: Tensor, around: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The boxes (R, 4) and scores (R,) that the windows agree on, and the best view of each."""
     boxes, others = pooled.pred_boxes.tensor[own], pooled.pred_boxes.tensor[around]
     scores, sources = pooled.scores[own], pooled.view[around]
-    overlap = pairwise_iou(boxes, others)
-    overlap *= (overlap > SAME_IOU) & (
-        pooled.pred_classes[own, None] == pooled.pred_classes[around]
-    )
+    overlap = _overlap(pooled, own, around)
+    overlap *= overlap > SAME_IOU
     support = overlap * pooled.scores[around]
 
     near = torch.cat([_touching(views.edges, boxes), sources]).unique()
     say = views.take(near).say(boxes[:, None])
     columns = torch.searchsorted(near, sources).expand_as(support)
-    found = torch.zeros_like(say).scatter_reduce(1, columns, support * overlap, "amax")
+    backing = (overlap / EQUAL_IOU).clamp(max=1) ** 3 * pooled.scores[around]
+    found = torch.zeros_like(say).scatter_reduce(1, columns, backing, "amax")
     mean = (say * found).sum(dim=1) / say.sum(dim=1).clamp(min=1e-30)
 
     votes = support * views.take(sources).say(others).clamp(min=1e-20)
@@ -158,7 +173,8 @@ def _rescored(found: Instances, postprocessor: PostProcessor, scale: float) -> T
     )
     limits = limits_of(postprocessor)
     names = [name for name in ("detections_per_image", "candidates_per_class") if limits.get(name)]
-    with under(dict.fromkeys(names, len(found)), postprocessor):
+    lowest = {"score_threshold": min(postprocessor.score_threshold, LOWEST_JUDGED)}
+    with under(dict.fromkeys(names, len(found)) | lowest, postprocessor):
         kept = postprocessor(predictions)
     # A learned NMS also lists rows under classes that are not theirs, with no score.
     return torch.zeros_like(found.scores).scatter_reduce(0, kept.rows, kept.scores.float(), "amax")
