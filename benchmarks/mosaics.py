@@ -27,8 +27,7 @@ def mosaics(
     top = height
     for row in (rows[index] for index in rng.permutation(len(rows))):
         if top + row[-1]["height"] > height:
-            whole = {"image_id": len(made), "width": width, "height": height, "annotations": []}
-            made.append((np.full((height, width, 3), 114, np.uint8), whole))
+            made.append((np.full((height, width, 3), 114, np.uint8), {"annotations": []}))
             top = 0
         image, whole = made[-1]
         left = int(rng.integers(width - sum(photo["width"] for photo in row), endpoint=True))

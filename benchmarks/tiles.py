@@ -88,7 +88,7 @@ def average_precision(records: list[Record], found: list[np.ndarray]) -> tuple[f
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()
         scorer = COCOeval(truth, truth.loadRes(rows), "bbox")
-        scorer.params.maxDets, scorer.params.areaRng = [MOST_DETECTIONS], [[0, 2]]
+        scorer.params.maxDets, scorer.params.areaRng = [MOST_DETECTIONS], [[0, np.inf]]
         scorer.evaluate()
         scorer.accumulate()
     precision = 100 * scorer.eval["precision"]

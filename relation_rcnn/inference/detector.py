@@ -132,7 +132,7 @@ class Detector:
         An image is a path, a Pillow image, or an array: BGR (H, W, 3) or grey (H, W). Deep pixels
         go to 8 bits as a file's do. Panoptic FPN also gives `sem_seg` and `panoptic_seg`.
         """
-        given = list(images) if isinstance(images, list | tuple) else [images]
+        given: list[Any] = list(images) if isinstance(images, list | tuple) else [images]
         pairs = ((None, image) for image in given)
         loaded = ahead(self._load, pairs, self._depth) if len(given) > 1 else map(self._load, pairs)
         outputs = [output for _, output in self._detect(loaded, _raise)]

@@ -49,7 +49,7 @@ class Tiler:
 
     def __call__(self, image: np.ndarray) -> Output:
         """The merged `instances`, on the model's device, and the whole image's other outputs."""
-        size = image.shape[:2]
+        size = image.shape[0], image.shape[1]
         windows = covering(*size, self.side)
         views = Views.of(torch.tensor(windows).float(), torch.tensor(size[::-1]))
         device = torch.device(self._cfg.MODEL.DEVICE if self._models else "cpu")

@@ -38,7 +38,7 @@ class Window(NamedTuple):
     def cut(self, image: np.ndarray, shrink: float = 1.0, padding: int = PADDING) -> np.ndarray:
         """Its pixels, smaller by a factor of `shrink` if that is above 1."""
         part = image[self.top : self.bottom, self.left : self.right]
-        size = self.height, self.width
+        size = [self.height, self.width]
         if shrink > 1:
             size, inside = (
                 [max(round(s / shrink), 1) for s in hw] for hw in (size, part.shape[:2])
