@@ -10,7 +10,7 @@ from ..inference.tiles.windows import random_window
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor
 from .frozen_detector import THRESHOLD, CachedPredictions, FrozenDetector, View, detections_in
 
-WINDOWS = 100  # at least, of a model that detects on tiles
+WINDOWS = 100  # to calibrate a model that detects on tiles, if the images hold that many objects
 
 
 class Validator:
@@ -27,7 +27,7 @@ class Validator:
         records = split.with_classes(names).records
         self._tiled = self._cfg.INPUT.TILE.ENABLED
         if self._tiled:  # these serve to calibrate; the scores are of whole images
-            rounds = math.ceil(WINDOWS / len(records))
+            rounds = min(math.ceil(WINDOWS / len(records)), split.most_objects or 1)
             records = [random_window(r, self._cfg.INPUT) for r in records * rounds]
         self.views = [View(record) for record in records]
         self._unlabelled = split.lacks(names)

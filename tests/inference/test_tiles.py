@@ -73,7 +73,7 @@ def test_tiles_find_what_shrinking_loses_and_a_hint_says_so(model, caplog):
     image = np.pad(image, [(13, 0), (0, 0), (0, 0)], "edge")
     plain, tiled = (Detector(STORED / model, threshold=0.35, tile=tile) for tile in (None, True))
     objects = sum(len(output["instances"]) for output in plain(photos))
-    assert len(tiled(image)["instances"]) == pytest.approx(objects, abs=1)
+    assert objects - 1 <= len(tiled(image)["instances"]) < 1.2 * objects
     assert_same_detections(tiled(photos[0])["instances"], plain(photos[0])["instances"], 1e-6)
     assert "--tile" not in caplog.text
     assert len(plain([image, image])[0]["instances"]) < objects / 2

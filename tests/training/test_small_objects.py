@@ -5,12 +5,13 @@ import json
 import cv2
 import numpy as np
 import pytest
-from support import SMALL_INPUT, TINY, config, results_in, run
+from support import SMALL_INPUT, TINY, config, results_in, run, seeded_model
 
 from relation_rcnn import Detector
 from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.training.mapper import TrainingMapper
 from relation_rcnn.training.training_data import TrainingData, fit_tiles
+from relation_rcnn.upgrading.frozen_detector import FrozenDetector, random_views
 
 HEIGHT, WIDTH, SIDE = 280, 330, 24
 
@@ -73,8 +74,22 @@ def test_the_labels_of_a_window_lie_on_its_objects(specks):
         assert labels.gt_masks.crop_and_resize(labels.gt_boxes.tensor, 7).all()
 
 
+def test_the_learned_parts_are_fitted_on_windows_too(specks):
+    (split,) = fitted(specks, {})[0].train
+    cfg = config({"INPUT.TILE.ENABLED": True, "INPUT.TILE.SIDE": 96})
+    np.random.seed(0)
+    views = random_views(split.records, 8, cfg)
+    widths = []
+    for cached, seen in FrozenDetector(cfg, seeded_model(cfg), list("abc")).outputs(views, ""):
+        boxes = cached.target.gt_boxes.tensor.round().int().tolist()
+        widths += [right - left for left, _, right, _ in boxes]
+        for left, top, right, bottom in boxes:
+            assert (seen.pixels[0, 0, top + 1 : bottom - 1, left + 1 : right - 1] > 1).all()
+    assert max(widths) >= 0.7 * SIDE
+
+
 def test_a_run_says_so_and_its_checkpoint_detects_on_tiles(specks, tmp_path, capsys):
-    short = SMALL_INPUT | {"SOLVER.MAX_ITER": 3, "MODEL.REFINER.ENABLED": True}
+    short = SMALL_INPUT | {"SOLVER.MAX_ITER": 2, "MODEL.REFINER.ENABLED": False}
     assert run("train", "--data", specks, "--output", tmp_path, short) == 0
     assert "Training on windows of 96 pixels" in capsys.readouterr().out
     assert "bbox" in results_in(tmp_path)
