@@ -3,6 +3,7 @@
 import argparse
 
 from .common import add_class_names_argument, add_data_arguments, class_names
+from .predict import add_tile_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +21,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SCORE",
         help="the lowest score that the report counts (default: the best for F1 on validation)",
     )
-    parser.add_argument(
-        "--tile",
-        nargs="?",
-        type=int,
-        const=True,
-        metavar="SIDE",
-        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
-    )
+    add_tile_argument(parser)
 
 
 def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False) -> int:

@@ -38,14 +38,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         "--show-relations", action="store_true", help="draw what each detection attended to"
     )
     parser.add_argument("--compare", action="store_true", help="draw the stock result beside ours")
-    parser.add_argument(
-        "--tile",
-        nargs="?",
-        type=int,
-        const=True,
-        metavar="SIDE",
-        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
-    )
+    add_tile_argument(parser)
     parser.add_argument(
         "--save-labels",
         choices=WRITERS,
@@ -57,6 +50,17 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         default=1,
         metavar="N",
         help="save the labels of every Nth frame of a video (default: %(default)s)",
+    )
+
+
+def add_tile_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tile",
+        nargs="?",
+        type=int,
+        const=True,
+        metavar="SIDE",
+        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
     )
 
 
