@@ -12,7 +12,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
-from ..checkpoints.merging import ConfigSource
+from ..checkpoints.merging import ConfigSource, merge_values
 from ..checkpoints.settings import Settings
 from ..errors import InputError
 from .headroom import proposals_needed
@@ -36,6 +36,7 @@ def exported_config(weights: str, config_file: ConfigSource | None, opts: Sequen
     if config_file or fixed:
         setting = "A config" if config_file else fixed[0]
         raise InputError(f"{setting} cannot change {weights}: pass it to `export` instead.")
+    merge_values(settings.cfg, settings.overrides)  # no checkpoint follows that could bring a key
     return settings.cfg
 
 
