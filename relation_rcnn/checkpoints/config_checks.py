@@ -1,4 +1,4 @@
-"""Refusing a config that cannot run as it is written, before any work starts."""
+"""Checking that a config can run as it is written, before any work starts."""
 
 import difflib
 import logging
@@ -10,7 +10,6 @@ from detectron2.config import CfgNode
 from ..errors import InputError
 from ..modeling import POSTPROCESSOR_REGISTRY
 from ..modeling.guard import check_kind
-from ..outputs.console import some_of
 from .defaults import default_config, own_defaults
 from .unknown_keys import UPSTREAM_KEYS, flatten, new_keys
 
@@ -33,16 +32,14 @@ REGISTRIES = {
 
 def check_config(cfg: CfgNode, *, training: bool) -> None:
     """Raise an `InputError` that names the first key at fault."""
-    values, defaults = flatten(cfg), default_config()
+    values = flatten(cfg)
     for key, default in flatten(own_defaults()).items():
         is_norm = key.endswith(".NORM")  # Detectron2 takes None for no normalisation
         if values.get(key) is None and default is not None and not is_norm:
             raise InputError(f"The config gives {key} no value.")
     _refuse_unregistered(cfg)
     check_kind(cfg)
-    _refuse_ignored(cfg, defaults, training=training)
-    if own := list(new_keys(defaults, cfg)):
-        logger.info("These config keys are left to your own code: %s.", some_of(own))
+    _refuse_ignored(cfg, training=training)
     try:
         device = torch.device(cfg.MODEL.DEVICE)
     except RuntimeError:
@@ -53,7 +50,17 @@ def check_config(cfg: CfgNode, *, training: bool) -> None:
         raise InputError("MODEL.LOAD_PROPOSALS works only with Detectron2's own DefaultTrainer.")
 
 
-def _refuse_ignored(cfg: CfgNode, defaults: CfgNode, *, training: bool) -> None:
+def warn_of_undefined(cfg: CfgNode) -> None:
+    """Name every key that a dump or a `CfgNode` added, since any may be a mistake in an edit."""
+    if keys := list(new_keys(default_config(), cfg)):
+        logger.warning(
+            "Neither Detectron2 nor Relation R-CNN has these config keys, so they have no effect "
+            "unless your own code reads them: %s.",
+            ", ".join(keys),
+        )
+
+
+def _refuse_ignored(cfg: CfgNode, *, training: bool) -> None:
     """Refuse an upstream setting that this build lacks, if the result would differ without it."""
     matters = {
         "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": True,
@@ -62,7 +69,7 @@ def _refuse_ignored(cfg: CfgNode, defaults: CfgNode, *, training: bool) -> None:
         "SOLVER.BASE_LR_END": training and cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupCosineLR",
         "SOLVER.RESCALE_INTERVAL": training,
     }
-    values, defined = flatten(cfg), flatten(defaults)
+    values, defined = flatten(cfg), flatten(default_config())
     for key, neutral in UPSTREAM_KEYS.items():
         if matters.get(key) and key not in defined and values.get(key, neutral) != neutral:
             raise InputError(

@@ -12,11 +12,11 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.config.compat import guess_version
 
 from ..errors import InputError
+from ..outputs.console import some_of
 from ..paths import CONFIGS
 from .defaults import own_defaults
 from .format import Checkpoint
 from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys
-from .user_modules import config_functions, imported_names
 
 ConfigSource: TypeAlias = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory
 # A checkpoint's data and output folder belong to its own run.
@@ -26,8 +26,7 @@ MODEL_SECTIONS = ("MODEL", "INPUT", "TEST", "SOLVER", "DATALOADER", "SEED")
 def merge_config(cfg: CfgNode, source: ConfigSource) -> dict[str, Any]:
     """Merge a `CfgNode` or a YAML file. Packaged files are found by name, as `relation_fpn.yaml`.
 
-    A key that `cfg` lacks is added if it comes from a `CfgNode` or a dump, and is no typo. So is
-    one in any file when the user's modules are imported but have no `add_*_config` function.
+    A key that `cfg` lacks is added if it comes from a `CfgNode` or a dump, and is no typo.
 
     Returns:
         By dotted key, the values that a program wrote: the `CfgNode`'s, or those of the dump that
@@ -96,8 +95,6 @@ def _find(name: str) -> str:
         raise InputError(f"The config file {name} does not exist.")
     if path.suffix == ".py":
         raise InputError(f"{name} is a LazyConfig, which only train_net.py runs.")
-    if not path.stat().st_size:
-        raise InputError(f"The config file {name} is empty.")
     return str(path)
 
 
@@ -108,6 +105,8 @@ def _load_with_bases(path: str) -> tuple[CfgNode, dict[str, Any]]:
     class Reader(CfgNode):
         @classmethod
         def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> Any:
+            with cls._open_cfg(filename) as file:
+                _check_layout(yaml.compose(file, yaml.SafeLoader), filename)
             loaded = super().load_yaml_with_base(filename)  # it calls this method for each base
             if not dumped and is_dumped(values := flatten(loaded)):
                 dumped.update(values)
@@ -116,14 +115,29 @@ def _load_with_bases(path: str) -> tuple[CfgNode, dict[str, Any]]:
     return CfgNode(Reader.load_yaml_with_base(path)), dumped
 
 
+def _check_layout(node: yaml.Node | None, path: str) -> None:
+    """Refuse a file with no keys, or with a section twice, of which YAML would keep the last."""
+    if not isinstance(node, yaml.MappingNode):
+        raise InputError(f"The config file {path} is empty, or holds no keys.")
+    sections = set()
+    for name, value in node.value:
+        if name.value in sections:
+            raise InputError(
+                f"{path} has a second {name.value} on line {name.start_mark.line + 1}, which "
+                "would take the place of the first. Join the two."
+            )
+        if isinstance(value, yaml.MappingNode) and name.value != "<<":  # YAML's own merge key
+            sections.add(name.value)
+            _check_layout(value, path)
+
+
 def _refuse_typos(cfg: CfgNode, config: CfgNode, dumped: Collection[str], source: str) -> None:
     known, given = flatten(cfg), flatten(config)
-    undeclared = imported_names() and not config_functions()
     for key in new_keys(cfg, config):
         if meant := meant_key(key, known, given):
             raise _unknown(key, source, meant)
         for inner in given:
-            if f"{inner}.".startswith(f"{key}.") and not (inner in dumped or undeclared):
+            if f"{inner}.".startswith(f"{key}.") and inner not in dumped:
                 raise KeyError(inner)
 
 
@@ -152,6 +166,8 @@ def _prepared(
         current = cfg[name]
         if is_section and isinstance(current, CfgNode):
             value = _prepared(current, value, dumped, skipped, f"{key}.")
+        elif isinstance(current, CfgNode):
+            raise ValueError(f"{key} is a section, with the keys {some_of(list(current))}.")
         elif isinstance(current, float) and type(value) is int:
             value = float(value)
         elif key in dumped and isinstance(current, str | None) and isinstance(value, str):
@@ -167,6 +183,8 @@ def _is_one_item(value: Any) -> bool:
 
 
 def _unknown(key: str, source: str, meant: str | None) -> InputError:
+    if meant == key:
+        return InputError(f"{source} has {key} as one name. In YAML, nest its parts.")
     hint = f" Did you mean {meant}?" if meant else ""
     return InputError(
         f"Unknown config key {key} in {source}.{hint} For a key of your own, name the module "

@@ -31,11 +31,11 @@ from ..modeling.crowds import (
 from ..modeling.guard import NUM_CLASSES, class_count_keys
 from ..outputs.run_folder import earlier_run
 from ..paths import FPN, TINY
-from .config_checks import check_config
+from .config_checks import check_config, warn_of_undefined
 from .defaults import default_config
 from .format import Checkpoint, read_checkpoint
 from .merging import ConfigSource, merge_config, merge_stored, merge_values, parse_overrides
-from .unknown_keys import UPSTREAM_KEYS, flatten
+from .unknown_keys import flatten, meant_key
 from .user_modules import imported_names
 
 logger = logging.getLogger(__name__)
@@ -78,10 +78,10 @@ class Settings:
         self._precision_is_inherited = False  # and so was chosen for other hardware
         if config_file:
             self._merge_config(config_file)
-        # The keys that a checkpoint may yet bring are left for `_with`.
+        # With no file, a checkpoint may yet bring keys, so `_with` judges all but the plain typos.
         known = flatten(self.before_overrides)
-        may_come = [key for key in self.overrides if key in UPSTREAM_KEYS or imported_names()]
-        self._apply_overrides([key for key in may_come if key not in known and not config_file])
+        unknown = [key for key in self.overrides if key not in known and not config_file]
+        self._apply_overrides(but=[key for key in unknown if not meant_key(key, known)])
 
     @classmethod
     def for_weights(
@@ -100,6 +100,7 @@ class Settings:
         weights = weights or parse_overrides(opts).get("MODEL.WEIGHTS")
         config_file = config_file or (None if weights else TINY)
         settings = cls(config_file, opts)  # first, so that a typo does not wait for a download
+        warn_of_undefined(settings.cfg)
         checkpoint = _read(weights or settings.cfg.MODEL.WEIGHTS)
         base = settings.before_overrides
         if checkpoint and not config_file:

@@ -48,7 +48,7 @@ def is_dumped(keys: Collection[str]) -> bool:
     return len(stock & keys) >= DUMPED_SHARE * len(stock)
 
 
-def meant_key(key: str, known: Collection[str], given: Collection[str]) -> str | None:
+def meant_key(key: str, known: Collection[str], given: Collection[str] = ()) -> str | None:
     """The known key or section that `key` misspells, if it is too like one to be the user's own.
 
     That is a name one slip from another, or a name like one of Detectron2's that a dump lacks.
@@ -64,7 +64,7 @@ def meant_key(key: str, known: Collection[str], given: Collection[str]) -> str |
         return {k.removeprefix(prefix).split(".")[0] for k in keys if k.startswith(prefix)}
 
     close = [other for other in sorted(names_in(known)) if _one_slip_apart(name.upper(), other)]
-    if is_dumped(given):
+    if given and is_dumped(given):
         stock = flatten(get_cfg()).keys() - UPSTREAM_KEYS.keys()
         lacking = names_in(stock) - names_in(given)
         close += difflib.get_close_matches(name.upper(), lacking, 1, cutoff=0.8)

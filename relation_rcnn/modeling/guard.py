@@ -78,7 +78,8 @@ def class_count_keys(cfg: CfgNode) -> list[str]:
     """The keys that must all hold the number of classes. The model's own is the first."""
     if _is_a(cfg, RetinaNet):
         return ["MODEL.RETINANET.NUM_CLASSES", NUM_CLASSES]
-    if "POINT_HEAD" in cfg.MODEL and cfg.MODEL.SEM_SEG_HEAD.NAME != "PointRendSemSegHead":
+    has_point_head = "NUM_CLASSES" in cfg.MODEL.get("POINT_HEAD", ())
+    if has_point_head and cfg.MODEL.SEM_SEG_HEAD.NAME != "PointRendSemSegHead":
         return [NUM_CLASSES, "MODEL.POINT_HEAD.NUM_CLASSES"]
     return [NUM_CLASSES]
 

@@ -19,6 +19,7 @@ OWN = {
     "MODEL.MY_NET.WIDTH": 8,
     "MODEL.MY_NET.VERSION": "2027",
     "MODEL.RESNETS.RES4_DILATION": 2,
+    "MODEL.POINT_HEAD.DEPTH": 2,  # PointRend has a section of this name, with other keys
     "DATASETS.VAL": ["a", "b"],
     "MODEL.FPN.NORM": None,
     "TRACKER.NAME": None,
@@ -98,15 +99,28 @@ def test_a_slip_in_any_key_of_a_dump_is_caught(dump):
         Settings(dump({"MODEL.ROI_HEADS.NUM_CLASS": 1}, without=["MODEL.ROI_HEADS.NUM_CLASSES"]))
 
 
+def test_every_key_that_a_dump_adds_is_named_in_a_warning(dump, caplog):
+    added = {f"MODEL.OWN_{index}": index for index in range(12)} | {"SOLVER.LEARNING_RATE": 0.1}
+    opened(dump(UPSTREAM_KEYS))
+    assert not caplog.records
+    opened(dump(added))
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and all(key in record.getMessage() for key in added)
+
+
 @pytest.mark.parametrize(
     "text, message",
     [
         ("SOLVER: {LEARNING_RATE: 0.1}", "SOLVER.LEARNING_RATE in .*--import"),
         ("MODEL: {POSTPROCESOR: {NAME: NMS}}", "Did you mean MODEL.POSTPROCESSOR?"),
         ("MODEL: {MY_NET: {WIDHT: 4}}", "MODEL.MY_NET.WIDHT"),
+        ("MODEL.MASK_ON: True", "has MODEL.MASK_ON as one name"),
+        ("MODEL: {POSTPROCESSOR: NMS}", "POSTPROCESSOR is a section, with the keys NAME"),
+        ("MODEL: {MASK_ON: True}\nMODEL: {}", "lines.yaml has a second MODEL on line 3"),
+        ("MODEL:\n  RPN: {NMS_THRESH: 0.5}\n  RPN: {}", "second RPN on line 4"),
     ],
 )
-def test_a_file_that_is_based_on_a_dump_adds_no_key(dump, tmp_path, text, message):
+def test_a_mistake_in_a_file_that_is_based_on_a_dump_is_refused(dump, tmp_path, text, message):
     file = tmp_path / "five_lines.yaml"
     file.write_text(f"_BASE_: {dump(OWN).name}\nMODEL: {{MY_NET: {{WIDTH: 4}}}}")
     assert opened(file)["MODEL.MY_NET.WIDTH"] == 4

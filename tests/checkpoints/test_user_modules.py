@@ -51,12 +51,11 @@ def test_a_modules_keys_have_their_defaults_for_that_command_alone(name):
     assert sys.path == path
 
 
-def test_a_module_that_defines_no_keys_may_read_any_but_a_typo(tmp_path):
-    (tmp_path / "typo.yaml").write_text("SOLVER: {MAX_ITERS: 5}")
-    with imported(["my_data"]):
-        assert Settings("own.yaml").cfg.MINE.WIDTH == 4
-        with pytest.raises(InputError, match="Did you mean SOLVER.MAX_ITER?"):
-            Settings("typo.yaml")
+@pytest.mark.parametrize("name", ["my_data", "my_keys"])
+def test_an_import_lets_no_mistyped_key_through(tmp_path, name):
+    (tmp_path / "typo.yaml").write_text("MODEL: {POSTPROCESSING: {NAME: LearnedNMS}}")
+    with pytest.raises(InputError, match="Did you mean MODEL.POSTPROCESSOR"), imported([name]):
+        Settings("typo.yaml")
 
 
 def test_a_checkpoints_values_win_over_the_modules_defaults(tmp_path):
@@ -66,8 +65,9 @@ def test_a_checkpoints_values_win_over_the_modules_defaults(tmp_path):
     with imported(["my_keys"]):
         found = Settings.for_weights(None, "model.pth", ["MODEL.MY_DEPTH", "3"]).cfg
         assert (found.MODEL.RPN.NMS_THRESH, found.MODEL.MY_DEPTH, found.MINE.WIDTH) == (0.7, 3, 8)
-        with pytest.raises(InputError, match="Did you mean MODEL.MY_DEPTH"):
-            Settings.for_weights(None, "model.pth", ["MODEL.MY_DEPHT", "3"])
+    assert Settings.for_weights(None, "model.pth", ["MODEL.MY_DEPTH", 3]).cfg.MODEL.MY_DEPTH == 3
+    with pytest.raises(InputError, match="Did you mean MODEL.MY_DEPTH"):
+        Settings.for_weights(None, "model.pth", ["MODEL.MY_DEPHT", "3"])
 
 
 def test_a_job_for_another_process_carries_the_imports():
