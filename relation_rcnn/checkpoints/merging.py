@@ -203,6 +203,11 @@ def _explained(cfg: CfgNode, source: str) -> Iterator[None]:
         raise _unknown(key, source, close[0] if close else None) from None
     except InputError:
         raise
+    except yaml.constructor.ConstructorError as error:  # as for Detectron2's Base-RetinaNet.yaml
+        raise InputError(
+            f"Cannot use {source}: the value {str(error.problem_mark).strip()} is not plain YAML, "
+            "and no code is run. Write the value out, or pass the config.yaml that your run dumped."
+        ) from None
     except (
         ValueError,
         TypeError,

@@ -114,6 +114,7 @@ def test_every_key_that_a_dump_adds_is_named_in_a_warning(dump, caplog):
         ("SOLVER: {LEARNING_RATE: 0.1}", "SOLVER.LEARNING_RATE in .*--import"),
         ("MODEL: {POSTPROCESOR: {NAME: NMS}}", "Did you mean MODEL.POSTPROCESSOR?"),
         ("MODEL: {MY_NET: {WIDHT: 4}}", "MODEL.MY_NET.WIDHT"),
+        ("SEED: !!python/object/apply:eval ['1']", "line 2.* is not plain YAML"),
         ("MODEL.MASK_ON: True", "has MODEL.MASK_ON as one name"),
         ("MODEL: {POSTPROCESSOR: NMS}", "POSTPROCESSOR is a section, with the keys NAME"),
         ("MODEL: {MASK_ON: True}\nMODEL: {}", "lines.yaml has a second MODEL on line 3"),
