@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PHOTOS, SMALL_INPUT, results_in
+from support import PHOTOS, SMALL_INPUT, photo, results_in
 
 import relation_rcnn
 from relation_rcnn import InputError
@@ -49,20 +49,24 @@ def test_training_twice_once_off_the_main_thread_leaves_the_process_as_it_was(
 
 
 def test_upgrade_returns_its_checkpoint_and_scores(trained, shapes, tmp_path):
-    weights = trained / "model_final.pth"
     upgrade, before = relation_rcnn.upgrade, process_state()
-    run = upgrade(weights=weights, data=shapes, output=tmp_path, steps=1)
+    run = upgrade(weights=trained / "model_final.pth", data=shapes, output=tmp_path, steps=1)
     assert process_state() == before
     assert run.weights == run.best_weights == tmp_path / "model_final.pth"
     assert run.results == results_in(tmp_path) and run.results["bbox"]["AP"] > 0
 
 
-def test_predict_returns_what_it_wrote(tmp_path):
-    wrote = relation_rcnn.predict(PHOTOS / "cat.jpg", output=tmp_path, save_labels="voc", tile=256)
+def test_predict_returns_what_it_wrote(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    wrote = relation_rcnn.predict(PHOTOS / "cat.jpg", output="~/new", save_labels="voc", tile=256)
+    assert wrote.output == tmp_path / "new"
     (found,) = json.loads(wrote.detections.read_text())
     assert found["class_name"] == "cat" and (wrote.dataset / "Annotations/cat.xml").is_file()
     with pytest.raises(InputError, match="--tile 0"):
         relation_rcnn.predict(PHOTOS / "cat.jpg", output=tmp_path, compare=True, tile=True)
+    with pytest.raises(InputError, match="use Detector"):
+        relation_rcnn.predict(photo("cat"))
 
 
 @pytest.mark.parametrize("name", ["train", "upgrade", "export"])

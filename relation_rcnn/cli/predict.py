@@ -71,15 +71,20 @@ def run(args: argparse.Namespace) -> int:
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
     from ..inference.predict_run import predict
 
-    flags = (
-        "weights output config_file confidence_threshold tile save_labels frame_step "
-        "show_relations compare webcam"
-    )
     predict(
         inputs,
         opts=opts,
         class_names=class_names(args),
         classes=comma_separated(args.classes),
-        **{name: getattr(args, name) for name in flags.split()},
+        weights=args.weights,
+        output=args.output,
+        config_file=args.config_file,
+        confidence_threshold=args.confidence_threshold,
+        tile=args.tile,
+        save_labels=args.save_labels,
+        frame_step=args.frame_step,
+        show_relations=args.show_relations,
+        compare=args.compare,
+        webcam=args.webcam,
     )
     return 0

@@ -45,9 +45,20 @@ def train_here(args: argparse.Namespace, *, verbose: bool = False, **options: An
     from ..outputs.console import messages
     from ..training.train_run import train
 
-    flags = "data format output weights config_file opts epochs seed masks resume"
     with messages(verbose=verbose):
-        train(**{name: getattr(args, name) for name in flags.split()}, **options)
+        train(
+            data=args.data,
+            format=args.format,
+            output=args.output,
+            weights=args.weights,
+            config_file=args.config_file,
+            opts=args.opts,
+            epochs=args.epochs,
+            seed=args.seed,
+            masks=args.masks,
+            resume=args.resume,
+            **options,
+        )
 
 
 def _tuned(job: Callable[[], object]) -> None:

@@ -18,6 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ..upgrading.upgrade_run import upgrade
 
-    flags = "weights", "data", "format", "output", "config_file", "opts", "steps", "seed"
-    upgrade(**{name: getattr(args, name) for name in flags}, class_names=class_names(args))
+    upgrade(
+        weights=args.weights,
+        data=args.data,
+        format=args.format,
+        output=args.output,
+        config_file=args.config_file,
+        opts=args.opts,
+        steps=args.steps,
+        seed=args.seed,
+        class_names=class_names(args),
+    )
     return 0

@@ -21,8 +21,7 @@ class PreLabels(NewDataset):
 
     Args:
         class_names: the model's.
-        kept: the classes to label, if not all. Only these are declared, so that training does not
-            take objects of the others for background.
+        kept: the classes to label, if not all. The dataset declares only these.
         frame_step: 1 keeps every frame of a video, 2 every second one, and so on.
     """
 

@@ -36,7 +36,6 @@ logger = logging.getLogger(__name__)
 
 WRITABLE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-AnyInput = str | int | PathLike
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def predict(
     Raises:
         InputError: for a mistake in the arguments or, once the rest are done, a failed input.
     """
-    words = [str(word) for word in ([inputs] if isinstance(inputs, AnyInput) else inputs)]
+    words = _as_words(inputs)
     if not words and not webcam:
         raise InputError("No input: name images, folders or videos first, before any flag.")
     if not 0 <= confidence_threshold <= 1:
@@ -119,6 +118,13 @@ def predict(
         save_labels=save_labels,
         frame_step=frame_step,
     )
+
+
+def _as_words(inputs: object) -> list[str]:
+    given = [*inputs] if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    if not all(isinstance(each, str | int | PathLike) for each in given):
+        raise InputError("predict takes paths and cameras. For images in memory, use Detector.")
+    return [str(each) for each in given]
 
 
 def predict_with(

@@ -1,5 +1,6 @@
 """What the commands' functions share, so that they can run in a caller's process."""
 
+import os
 import signal
 import threading
 import warnings
@@ -14,6 +15,7 @@ from .console import messages
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+PATHS = ("data", "output", "weights", "config_file")
 WRONG_PATH = (
     FileExistsError,
     FileNotFoundError,
@@ -28,11 +30,15 @@ _one_at_a_time = threading.RLock()
 def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Make `function` print its messages, and leave logging, warnings and signals as they were.
 
-    A path that cannot be used raises `InputError`. Calls from several threads take turns.
+    In the keywords that are PATHS, ~ is the home folder, as in a shell. A path that cannot be used
+    raises `InputError`. Calls from several threads take turns.
     """
 
     @wraps(function)
     def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        for name in PATHS:
+            if isinstance(path := keywords.get(name), str | os.PathLike):
+                keywords[name] = os.path.expanduser(path)
         with _one_at_a_time, messages(), warnings.catch_warnings(), _child_signal_restored():
             warnings.filterwarnings("ignore", message=DETECTRON2_WARNINGS)
             try:

@@ -1,5 +1,6 @@
 """Starting one process a device: by Detectron2's flags or under torchrun, on GPUs or CPUs."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -24,6 +25,8 @@ from ..checkpoints.user_modules import with_same_imports
 from ..errors import InputError
 from .failures import GRACE_SECONDS, FirstFailure
 
+_launches = itertools.count()
+
 
 def launch(
     main: Callable[[], object],
@@ -34,8 +37,12 @@ def launch(
 ) -> None:
     """Run `main`, which must be picklable, in every process.
 
-    If one fails or is interrupted, all stop, and its error is raised here.
+    If one fails or is interrupted, all stop, and its error is raised here. Where the caller has
+    started the processes and their group, `main` is simply called.
     """
+    if dist.is_available() and dist.is_initialized():
+        main()
+        return
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world))
@@ -135,11 +142,14 @@ def _join(
             raise InputError(f"{per_machine} GPUs were asked for, but this machine has {count}.")
         torch.cuda.set_device(rank % per_machine)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
-    # A connection of its own, since the group's blocks while it waits for another process.
-    store, *_ = next(dist.rendezvous(url, rank, world))
-    dist.init_process_group(backend, init_method=url, rank=rank, world_size=world)
+    # torchrun's store keeps the addresses and errors of its earlier attempts and of earlier calls.
+    prefix = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
+    # Two connections, since the group's blocks while it waits for another process.
+    for_group, for_errors = (
+        dist.PrefixStore(prefix, next(dist.rendezvous(url, rank, world))[0]) for _ in range(2)
+    )
+    dist.init_process_group(backend, store=for_group, rank=rank, world_size=world)
     comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(per_machine)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # torchrun's store outlives each
-    with FirstFailure(dist.PrefixStore(attempt, store), rank, abandon):
+    with FirstFailure(for_errors, rank, abandon):
         main()
     dist.destroy_process_group()  # never after a failure, when it would wait for the others

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from detectron2 import solver as stock
 from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
@@ -52,6 +53,20 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     if solver.OPTIMIZER == "AdamW":
         return maybe_add_gradient_clipping(cfg, torch.optim.AdamW)(groups, fused=True)
     raise InputError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; it must be SGD or AdamW.")
+
+
+def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+    """Detectron2's schedule. Its builds know different names, so it is the one to judge them."""
+    try:
+        return stock.build_lr_scheduler(cfg, optimizer)
+    except ValueError as error:
+        name = cfg.SOLVER.LR_SCHEDULER_NAME
+        if str(error).startswith("Unknown LR scheduler"):
+            raise InputError(
+                f"SOLVER.LR_SCHEDULER_NAME is {name!r}, which this Detectron2 lacks. Use "
+                "WarmupMultiStepLR or WarmupCosineLR, or override Trainer.build_lr_scheduler."
+            ) from None
+        raise InputError(f"SOLVER's steps or warm-up do not suit {name}: {error}") from None
 
 
 def freeze_detector(cfg: CfgNode, model: Any) -> nn.Module:

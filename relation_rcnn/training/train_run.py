@@ -76,14 +76,11 @@ def train(
     opts = overrides(opts, data=data, format=format, output=output, seed=seed, masks=masks or None)
     folder = Path(Settings(config_file, opts).cfg.OUTPUT_DIR)
     job = partial(_train_here, folder, config_file, weights, opts, epochs, resume, trainer_class)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        job()  # the caller has started the processes
-    else:
-        launch(job, num_gpus)
+    launch(job, num_gpus)
     return Run.in_folder(folder)
 
 
-@command
+@command  # again, for a process that `launch` starts
 def _train_here(
     folder: Path,
     config_file: ConfigSource | None,
@@ -146,7 +143,7 @@ def _open_data(settings: Settings) -> TrainingData:
     """Read the data, and fit the model's settings to it."""
     cfg = settings.cfg
     if cfg.DATASETS.ROOT:  # so that the run resumes from any folder
-        settings.require("DATASETS.ROOT", os.path.abspath(cfg.DATASETS.ROOT))
+        settings.require("DATASETS.ROOT", os.path.abspath(os.path.expanduser(cfg.DATASETS.ROOT)))
     data = TrainingData.open(cfg, open_datasets(settings))
     splits = data.train + data.validation
     sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits)

@@ -11,7 +11,6 @@ from detectron2.data import build_detection_train_loader
 from detectron2.engine import HookBase, TrainerBase, default_writers, hooks
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.modeling import build_model
-from detectron2.solver import build_lr_scheduler
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, EventWriter
 from fvcore.nn.precise_bn import get_bn_modules
@@ -29,7 +28,7 @@ from .last_phase import fit_last_phase, has_last_phase
 from .launch import data_parallel, highest
 from .mapper import TrainingMapper
 from .signals import DeferredSignals
-from .solver import build_optimizer, freeze_detector
+from .solver import build_lr_scheduler, build_optimizer, freeze_detector
 from .step import MixedPrecisionStep
 from .training_data import TrainingData
 
@@ -329,5 +328,5 @@ class Trainer(TrainerBase):
         if self.iter == 0:
             cause = f"the starting weights ({self.cfg.MODEL.WEIGHTS or 'random'}) are unusable"
         elif self._step.precision == torch.float16:
-            cause += ", or float16 overflowed: try MODEL.PRECISION bfloat16"
+            cause += ", or float16 overflowed: try MODEL.PRECISION float32"
         return f"Training diverged at step {self.iter + 1} ({error}). Most likely {cause}."

@@ -6,14 +6,14 @@ import onnx
 import pytest
 from support import CONFIGS, PHOTOS, assert_same_detections, config, photo, run, seeded_model
 
-from relation_rcnn import Detector, InputError
+from relation_rcnn import Detector, InputError, export
 from relation_rcnn.checkpoints.format import write_checkpoint
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "model.onnx"
-    assert run("export", "--output", path) == 0
+    assert export(output=path) == path
     return path
 
 

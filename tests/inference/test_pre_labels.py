@@ -13,7 +13,7 @@ from PIL import Image
 from support import SMALL_INPUT, photo, random_boxes, run
 
 from relation_rcnn.data import load_dataset, read_image
-from relation_rcnn.data.saving import NewDataset
+from relation_rcnn.data.saving import NewDataset, distinct_stems
 from relation_rcnn.inference.pre_labels import PreLabels
 from relation_rcnn.inference.sources import Source
 
@@ -103,6 +103,13 @@ def test_a_dataset_that_appears_during_the_run_is_kept_too(tmp_path):
     new.finish()
     assert [path.name for path in (tmp_path / "dataset").iterdir()] == ["theirs.xml"]
     assert (tmp_path / "dataset-2/Annotations/0.xml").is_file()
+
+
+def test_thousands_of_files_of_one_name_each_get_their_own():
+    paths = [Path(f"case{index}/images/Scan.png") for index in range(5000)]
+    stems = distinct_stems([Path("images_scan-2.jpg"), *paths])
+    assert stems[1:3] == ["images_Scan", "images_Scan-3"]
+    assert len({stem.lower() for stem in stems}) == 5001
 
 
 def test_a_videos_frames_stay_on_one_side_of_the_automatic_split(tmp_path):

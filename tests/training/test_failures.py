@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from relation_rcnn import InputError
+from relation_rcnn import InputError, Interrupted
 from relation_rcnn.training import failures
 from relation_rcnn.training.failures import FirstFailure
 from relation_rcnn.training.launch import launch
@@ -27,10 +27,27 @@ def test_a_failure_stops_a_process_that_is_stuck():
     assert time.monotonic() - start < 300
 
 
+def test_a_second_launch_under_torchrun_finds_nothing_of_the_first(monkeypatch):
+    """Its store outlives each call, and a process that read an old address there would hang."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    environment = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": store.port}
+    environment |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_USE_AGENT_STORE": True}
+    for name, value in environment.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("detectron2.utils.comm._LOCAL_PROCESS_GROUP", None)
+    counts = []
+    for _ in range(2):
+        launch(lambda: counts.append(dist.group.WORLD.get_group_store().add("calls", 1)))
+    assert counts == [1, 1]
+
+
 @pytest.mark.parametrize(
     "error, kind, text",
     [
         (InputError("No such split."), InputError, "No such split."),
+        (Interrupted("Saved it.", 15), Interrupted, "Saved it."),
+        (FileNotFoundError(2, "No such file", "a.jpg"), FileNotFoundError, "a.jpg"),
         (OSError(28, "No space left on device", "run/log.txt"), OSError, "run/log.txt"),
         (ZeroDivisionError("in a mapper"), RuntimeError, "Process 2 failed"),
     ],

@@ -126,6 +126,7 @@ def test_a_stalled_run_stops_early(trained, shapes, tmp_path):
     "settings, message",
     [
         ({"SOLVER.BASE_LR": 1e12, "SOLVER.MAX_GRAD_NORM": 0}, "learning rate is too high"),
+        ({"SOLVER.LR_SCHEDULER_NAME": "Cosine"}, "SOLVER.LR_SCHEDULER_NAME is 'Cosine'"),
         ({"SOLVER.BASE_RL": 1}, "Did you mean SOLVER.BASE_LR"),
         ({"DATASETS.TEST": '("val")'}, "needs a comma"),
         ({"DATASETS.TEST": '("nope",)'}, "no split 'nope'"),

@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -107,11 +107,12 @@ def distinct_stems(paths: Sequence[Path]) -> list[str]:
     counts = Counter(fold(path.stem) for path in paths)
     taken = {stem(name) for name in NAME_LISTS if name.endswith(".txt")}
     stems = []
+    untried: dict[str, Iterator[Path]] = {}  # so that many files of one name take linear time
     for path in paths:
         shared = counts[fold(path.stem)] > 1
         wanted = f"{Path(os.path.abspath(path)).parent.name}_{path.stem}" if shared else path.stem
-        names = (each.stem for each in numbered(Path(f"{_UNSAFE.sub('_', wanted)}.jpg")))
-        stems.append(next(name for name in names if fold(name) not in taken))
+        names = untried.setdefault(wanted, numbered(Path(f"{_UNSAFE.sub('_', wanted)}.jpg")))
+        stems.append(next(name.stem for name in names if fold(name.stem) not in taken))
         taken.add(fold(stems[-1]))
     return stems
 
