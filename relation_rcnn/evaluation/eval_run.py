@@ -79,6 +79,9 @@ def evaluate(
         datasets = Datasets(detector.cfg, decode_photos(detector.backend.trained_photos))
         splits = datasets.to_score(split)
         validation = [] if threshold else _validation(datasets, splits[0], named=bool(split))
+        if detector.tile:  # the file's limit holds for a tile, so an image may have more to score
+            room = crowd_limit(max(s.most_objects for s in splits + validation))
+            detector.cfg.merge_from_list(["TEST.DETECTIONS_PER_CROWDED_IMAGE", room])
     else:
         settings = Settings.for_weights(config_file, weights, opts)
         datasets = open_datasets(settings)
@@ -106,7 +109,7 @@ def evaluate(
             logger.info("%s: %s", evaluator.split.label, summary(scores))
         if comm.is_main_process():
             results = _replace_reports(folder, evaluators, threshold, Path(weights).name)
-    if is_exported(weights):
+    if is_exported(weights) and not detector.tile:
         _name_crowds_past(cfg.TEST.DETECTIONS_PER_IMAGE, splits)
     return comm.all_gather(results)[0]
 

@@ -1,1 +1,1 @@
-"""Large images: the windows that cover one, detecting on them, and merging what they give."""
+"""Large images: the windows that show one, detecting on them, and merging what they give."""

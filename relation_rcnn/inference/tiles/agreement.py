@@ -1,8 +1,8 @@
 """Merging the detections of overlapping windows.
 
-Each window that holds a box has a say on it. Its say is less if the box is near one of its inner
-edges, where the object may go on, or is small in it. So a part of an object, which other windows
-see as no object, loses its score. The post-processor then removes the duplicates.
+The windows that hold a box vote on its place and its score. A vote weighs less if the box is small
+in the window, or near one of its inner edges, where the object may go on. So a part of an object,
+which other windows see as no object, loses its score. The post-processor then removes duplicates.
 
 Shapes: N detections of all V windows; R of them in one region, and C around those.
 """
@@ -22,10 +22,9 @@ from ...modeling.crowds import limits_of, under
 
 # As shares of a window's side:
 CUT = 0.005  # a box nearer than this to an inner edge is dropped
-CLEAR, LARGE = 0.12, 0.5  # a full say takes a box this far from the inner edges, and this large
-TOO_SMALL = 0.08  # a smaller box is left to the smaller tiles
-# Two boxes agree fully, are of one object, may be of one, or bear on each other's score:
-EQUAL_IOU, SAME_IOU, DUPLICATE_IOU, NEAR_IOU = 0.9, 0.7, 0.5, 0.2
+CLEAR, LARGE = 0.12, 0.5  # a full vote takes a box this far from the inner edges, and this large
+# Two boxes are of one object, may be of one, or bear on each other's score:
+SAME_IOU, DUPLICATE_IOU, NEAR_IOU = 0.7, 0.5, 0.2
 AGREEMENT = 0.7  # the weight of all windows' mean score, against a detection's own
 LOWEST_VOTED = 0.1  # boxes that score less are other guesses at an object, and stay where they are
 LOWEST_JUDGED = 0.05  # a higher threshold is for the final scores alone
@@ -45,7 +44,7 @@ class Views(NamedTuple):
         edges = low.masked_fill(low <= 0, -torch.inf), high.masked_fill(high >= corner, torch.inf)
         return cls(torch.cat(edges, dim=1), (high - low).amax(dim=1))
 
-    def take(self, index: Tensor | int) -> "Views":
+    def take(self, index: Tensor) -> "Views":
         return Views(self.edges[index], self.sides[index])
 
     def margin(self, boxes: Tensor) -> Tensor:
@@ -53,17 +52,10 @@ class Views(NamedTuple):
         gaps = (boxes - self.edges) * boxes.new_tensor([1, 1, -1, -1])
         return gaps.amin(dim=-1) / self.sides
 
-    def say(self, boxes: Tensor) -> Tensor:
-        """Each window's weight on its box, from 0 to 1. Shapes broadcast."""
+    def weight(self, boxes: Tensor) -> Tensor:
+        """The weight of each window's vote on its box, from 0 to 1. Shapes broadcast."""
         size = area(boxes).sqrt() / self.sides
         return (self.margin(boxes) / CLEAR).clamp(0, 1) * (size / LARGE).clamp(max=1) ** 3
-
-
-def usable(boxes: Tensor, views: Views, index: int) -> Tensor:
-    """Which of one window's boxes (M, 4) it saw whole, and no smaller window sees much better."""
-    view = views.take(index)
-    least = TOO_SMALL * view.sides * (view.sides > views.sides.min())
-    return (view.margin(boxes) > CUT) & ((boxes[:, 2:] - boxes[:, :2]).amax(dim=1) > least)
 
 
 def merge(
@@ -140,17 +132,15 @@ def _agreed(
     boxes, others = pooled.pred_boxes.tensor[own], pooled.pred_boxes.tensor[around]
     scores, sources = pooled.scores[own], pooled.view[around]
     overlap = _overlap(pooled, own, around)
-    overlap *= overlap > SAME_IOU
-    support = overlap * pooled.scores[around]
+    support = (overlap > SAME_IOU) * pooled.scores[around]
 
     near = torch.cat([_touching(views.edges, boxes), sources]).unique()
-    say = views.take(near).say(boxes[:, None])
+    weights = views.take(near).weight(boxes[:, None])
     columns = torch.searchsorted(near, sources).expand_as(support)
-    backing = (overlap / EQUAL_IOU).clamp(max=1) ** 3 * pooled.scores[around]
-    found = torch.zeros_like(say).scatter_reduce(1, columns, backing, "amax")
-    mean = (say * found).sum(dim=1) / say.sum(dim=1).clamp(min=1e-30)
+    found = torch.zeros_like(weights).scatter_reduce(1, columns, support, "amax")
+    mean = (weights * found).sum(dim=1) / weights.sum(dim=1).clamp(min=1e-30)
 
-    votes = support * views.take(sources).say(others).clamp(min=1e-20)
+    votes = overlap * support * views.take(sources).weight(others).clamp(min=1e-20)
     voted = (scores > LOWEST_VOTED)[:, None]
     shift = (votes[..., None] * (others - boxes[:, None])).sum(dim=1) / votes.sum(1, keepdim=True)
     return (

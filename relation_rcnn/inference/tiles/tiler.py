@@ -19,7 +19,8 @@ from ..onnx_backend import OnnxBackend
 from ..read_ahead import ahead
 from ..rescaling import Output
 from ..torch_backend import TorchBackend
-from .agreement import Views, merge, usable
+from .agreement import CUT, Views, merge
+from .close_ups import close_ups
 from .windows import Window, covering, native_side
 
 SHAPES = "pred_masks", "pred_keypoints"
@@ -27,7 +28,7 @@ EVIDENCE = "features", "proposals", "iou"  # what a learned NMS reads, beside bo
 
 
 class Tiler:
-    """Runs a back end on overlapping tiles and on the whole image, and merges what they give.
+    """Runs a back end on tiles, the whole image and close-ups, and merges what they give.
 
     Args:
         side: of the smallest tiles, in the image's pixels.
@@ -50,32 +51,43 @@ class Tiler:
     def __call__(self, image: np.ndarray) -> Output:
         """The merged `instances`, on the model's device, and the whole image's other outputs."""
         size = image.shape[0], image.shape[1]
-        windows = covering(*size, self.side)
-        views = Views.of(torch.tensor(windows).float(), torch.tensor(size[::-1]))
         device = torch.device(self._cfg.MODEL.DEVICE if self._models else "cpu")
-        postprocessor = self._postprocessor()
-        parts, self.limit = [], None
+        windows, self.limit = covering(*size, self.side), None
         with torch.inference_mode():
-            for index, output in enumerate(self._outputs(image, windows)):
-                self.limit = self.limit or self._backend.limit_reached(output["instances"])
-                found = _in_image(output["instances"].to("cpu"), windows[index], size)
-                found.view = torch.full([len(found)], index)
-                found = found[found.pred_boxes.nonempty() & (found.scores > 0)]
-                parts.append(found[usable(found.pred_boxes.tensor, views, index)])
-            # The last part lends its fields to a pool that is empty.
-            pooled = Instances.cat([part for part in parts if len(part)] or parts[-1:])
-            parts.clear()
-            merged, best = merge(pooled, views, postprocessor, device, self._native / self.side)
+            pooled, whole = self._pooled(image, windows)
+            if closer := close_ups(pooled, self.side):
+                pooled = _joined([pooled, self._pooled(image, closer, len(windows))[0]])
+            views = Views.of(torch.tensor(windows + closer).float(), torch.tensor(size[::-1]))
+            scale = self._native / self.side
+            merged, best = merge(pooled, views, self._postprocessor(), device, scale)
             for name in filter(pooled.has, SHAPES):
                 merged.set(name, pooled.get(name)[best])
-        return output | {"instances": merged.to(device)}
+        return whole | {"instances": merged.to(device)}
+
+    def _pooled(
+        self, image: np.ndarray, windows: list[Window], first: int = 0
+    ) -> tuple[Instances, Output]:
+        """The detections that their window's edge does not cut, and the last window's output.
+
+        Args:
+            first: the first window's number, for the detections' `view`.
+        """
+        size, parts = image.shape[:2], []
+        for window, output in zip(windows, self._outputs(image, windows), strict=True):
+            self.limit = self.limit or self._backend.limit_reached(output["instances"])
+            found = _in_image(output["instances"].to("cpu"), window, size)
+            found.view = torch.full([len(found)], first + len(parts))
+            view = Views.of(torch.tensor([window]).float(), torch.tensor(size[::-1]))
+            uncut = view.margin(found.pred_boxes.tensor) > CUT
+            parts.append(found[uncut & found.pred_boxes.nonempty() & (found.scores > 0)])
+        return _joined(parts), output
 
     def _outputs(self, image: np.ndarray, windows: list[Window]) -> Iterator[Output]:
-        backend = self._backend
+        backend, whole = self._backend, Window(0, 0, image.shape[1], image.shape[0])
 
         def prepare(window: Window) -> Any:
             # The whole image is not square, and keeps more pixels along its longer side.
-            longest = max(self.side, self._native) * (2 if window is windows[-1] else 1)
+            longest = max(self.side, self._native) * (2 if window == whole else 1)
             return backend.prepare(window.cut(image, max(window.width, window.height) / longest))
 
         inputs = ahead(prepare, windows, 2 * backend.batch_size)
@@ -96,6 +108,11 @@ class Tiler:
         limits = limits_of(self._models[0]) if self._models else {}
         lowest = min((limits[n] for n in THRESHOLDS if n in limits), default=head.SCORE_THRESH_TEST)
         return NMS(iou_threshold=head.NMS_THRESH_TEST, score_threshold=lowest)
+
+
+def _joined(parts: list[Instances]) -> Instances:
+    """A part with no detections may lack some fields, so it counts only if all are empty."""
+    return Instances.cat([part for part in parts if len(part)] or parts[-1:])
 
 
 def _postprocessor_of(model: nn.Module) -> nn.Module | None:

@@ -13,6 +13,7 @@ from ...data import read_image
 MIN_SIDE = 32
 UNRESIZED_SIDE = 800  # of a tile, for a model that has no test size
 OVERLAP = 0.5  # so that an object of up to half a window's side is whole in one
+CONTEXT = 1.3  # a close-up's side, over its object's longer side
 PADDING = 128  # the grey past an image's edge, as in Detectron2's crops
 ANYWHERE = 0.25  # the share of training windows that are not placed on an object
 
@@ -71,7 +72,7 @@ def covering(height: int, width: int, side: int) -> list[Window]:
 def random_window(record: Record, options: CfgNode) -> Record:
     """A training example's record, which is of one window if INPUT.TILE is enabled.
 
-    Most windows hold a random object, in the smallest tiles of which it fills at most half.
+    Most windows hold a random object, and double until it is no larger in them than in testing.
     The window is under "window", and the labels that reach into it are cut to it, but not moved.
     """
     if not options.TILE.ENABLED:
@@ -80,7 +81,8 @@ def random_window(record: Record, options: CfgNode) -> Record:
     boxes = corners(record)
     if len(boxes) and np.random.rand() > ANYWHERE:
         box = boxes[np.random.randint(len(boxes))]
-        while OVERLAP * side < max(box[2:] - box[:2]):
+        share = np.random.uniform(OVERLAP, 1 / CONTEXT)  # the most in a tile, and in a close-up
+        while share * side < max(box[2:] - box[:2]):
             side *= 2
         start = np.random.uniform(box[2:] - side, box[:2])
     else:
