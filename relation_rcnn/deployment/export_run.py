@@ -163,6 +163,7 @@ def _metadata(settings: Settings, model: nn.Module, class_names: list[str]) -> d
         "input": "uint8, height x width x 3, BGR; the graph does all that follows",
         "short_side": cfg.INPUT.MIN_SIZE_TEST,
         "max_long_side": cfg.INPUT.MAX_SIZE_TEST,
+        "trained_short_sides": cfg.INPUT.MIN_SIZE_TRAIN,
         "channel_order": cfg.INPUT.FORMAT,
         "pixel_mean": list(cfg.MODEL.PIXEL_MEAN),
         "pixel_std": list(cfg.MODEL.PIXEL_STD),

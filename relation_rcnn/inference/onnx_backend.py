@@ -67,14 +67,14 @@ class OnnxBackend:
             self._proposals = int(metadata.get("proposals", FEWEST_PROPOSALS))
             self._threshold = float(metadata["score_threshold"])
             self.trained_photos: str = metadata.get("trained_photos", "")
-            sizes, tile = (
-                json.loads(metadata["preprocessing"]),
-                json.loads(metadata.get("tile", "{}")),
-            )
+            sizes = json.loads(metadata["preprocessing"])
+            tile = json.loads(metadata.get("tile", "{}"))
+            trained = np.ravel(sizes.get("trained_short_sides", sizes["short_side"]))
             self.settings = {
                 "TEST.DETECTIONS_PER_IMAGE": self.detections_per_image,
                 "MODEL.ROI_HEADS.SCORE_THRESH_TEST": self._threshold,
                 "INPUT.MIN_SIZE_TEST": int(sizes["short_side"]),
+                "INPUT.MIN_SIZE_TRAIN": tuple(map(int, trained)),
                 "INPUT.MAX_SIZE_TEST": int(sizes["max_long_side"]),
                 "INPUT.TILE.ENABLED": bool(tile.get("ENABLED")),
                 "INPUT.TILE.SIDE": int(tile.get("SIDE", 0)),

@@ -7,27 +7,29 @@ import torch
 from detectron2.structures import Instances
 
 from .agreement import Views
-from .windows import CONTEXT, Window
+from .windows import CONTEXT, OVERLAP, Window
 
 CONFIDENT = 0.3  # the lowest score that gets a close-up
-MOST_ZOOM = 1.4  # a tile's side, over that of the smallest close-up
 # A close-up also serves each object that is this far inside it, as a share of its side, and whose
 # own would not be this many times smaller. So their number grows with the area, even in a crowd.
 SHARED_MARGIN, SHARED_RATIO = 0.05, 1.5
 
 
-def close_ups(found: Instances, tile: int) -> list[Window]:
+def close_ups(found: Instances, tile: int, zoom: float) -> list[Window]:
     """Square windows that show each confident detection whole and large.
 
     Args:
         found: the detections of all tiles, with their duplicates, in the image's pixels.
         tile: the side of the smallest tiles.
+        zoom: the most that a close-up may enlarge an object, against those tiles.
     """
     corner = torch.tensor(found.image_size[::-1])
     order = found.scores.argsort(descending=True, stable=True)
     boxes = found.pred_boxes.tensor[order[found.scores[order] > CONFIDENT]]
-    sides = (CONTEXT * (boxes[:, 2:] - boxes[:, :2]).amax(dim=1)).clamp(min=tile / MOST_ZOOM).long()
-    wanted = sides < corner.max()  # the whole image is the close-up of the others
+    sizes = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1)
+    sides = (CONTEXT * sizes).clamp(min=tile / zoom).long()
+    # The whole image, or a tile of the same side, shows the others as well as a close-up would.
+    wanted = (sides < corner.max()) & ((sides < tile) | (sizes > OVERLAP * tile))
     windows = []
     while wanted.any():
         boxes, sides = boxes[wanted], sides[wanted]

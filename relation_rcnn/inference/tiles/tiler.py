@@ -21,7 +21,7 @@ from ..rescaling import Output
 from ..torch_backend import TorchBackend
 from .agreement import CUT, Views, merge
 from .close_ups import close_ups
-from .windows import Window, covering, native_side
+from .windows import Window, covering, native_side, trained_zoom
 
 SHAPES = "pred_masks", "pred_keypoints"
 EVIDENCE = "features", "proposals", "iou"  # what a learned NMS reads, beside boxes and scores
@@ -55,7 +55,7 @@ class Tiler:
         windows, self.limit = covering(*size, self.side), None
         with torch.inference_mode():
             pooled, whole = self._pooled(image, windows)
-            if closer := close_ups(pooled, self.side):
+            if closer := close_ups(pooled, self.side, trained_zoom(self._cfg.INPUT)):
                 pooled = _joined([pooled, self._pooled(image, closer, len(windows))[0]])
             views = Views.of(torch.tensor(windows + closer).float(), torch.tensor(size[::-1]))
             scale = self._native / self.side

@@ -14,6 +14,7 @@ MIN_SIDE = 32
 UNRESIZED_SIDE = 800  # of a tile, for a model that has no test size
 OVERLAP = 0.5  # so that an object of up to half a window's side is whole in one
 CONTEXT = 1.3  # a close-up's side, over its object's longer side
+MOST_ZOOM = 1.5  # of a close-up against a tile, which bounds the time that a crowd takes
 PADDING = 128  # the grey past an image's edge, as in Detectron2's crops
 ANYWHERE = 0.25  # the share of training windows that are not placed on an object
 
@@ -57,6 +58,11 @@ def native_side(options: CfgNode) -> int:
 def trained_side(options: CfgNode) -> int:
     """The side of the tiles in which the model sees objects at the scale that it was trained at."""
     return max(options.TILE.SIDE or native_side(options), MIN_SIDE)
+
+
+def trained_zoom(options: CfgNode) -> float:
+    """How much larger than in testing the model has seen objects. Past that, boxes get worse."""
+    return float(np.clip(np.max(options.MIN_SIZE_TRAIN) / native_side(options), 1, MOST_ZOOM))
 
 
 def covering(height: int, width: int, side: int) -> list[Window]:
