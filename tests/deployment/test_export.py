@@ -23,6 +23,7 @@ def test_the_file_is_standard_and_describes_itself(exported, detector):
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     assert json.loads(metadata["class_names"]) == detector.class_names
     assert json.loads(metadata["preprocessing"])["short_side"] == detector.cfg.INPUT.MIN_SIZE_TEST
+    assert Detector(exported).cfg.INPUT.MIN_SIZE_TRAIN == detector.cfg.INPUT.MIN_SIZE_TRAIN
     nodes = list(model.graph.node)
     pooled = next(i for i, node in enumerate(nodes) if node.op_type == "RoiAlign")
     assert "NonMaxSuppression" not in "".join(map(str, nodes[pooled:]))

@@ -1,5 +1,7 @@
 """Large images: each object comes out once and whole, wherever the tiles' seams fall."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -7,8 +9,9 @@ import torch
 from detectron2.structures import Boxes, Instances
 from support import ROOT, STOCK, assert_same_detections, config, photo, seeded_model
 
-from relation_rcnn import Detector, InputError
+from relation_rcnn import Detector, InputError, evaluate
 from relation_rcnn.inference.tiles import agreement
+from relation_rcnn.inference.tiles.close_ups import close_ups
 from relation_rcnn.layers.boxes import pairwise_iou
 from relation_rcnn.outputs.box_masks import BoxMasks
 
@@ -66,17 +69,62 @@ def test_every_object_comes_out_once_and_whole(name, monkeypatch):
     assert not len(detector(image * 0)["instances"].pred_masks)
 
 
+def test_an_object_is_seen_again_large_but_no_larger_than_in_training(monkeypatch):
+    def detect(inputs):
+        widths.extend(int((item["image"][0] > 150).any(dim=0).sum()) for item in inputs)
+        return white_blobs(inputs)
+
+    for radius, trained, expected in [(10, 128, 28), (10, 108, 24), (50, 96, 74)]:
+        cfg, widths = config(STOCK | {"INPUT.MIN_SIZE_TRAIN": (trained,)}), []
+        detector = Detector.from_model(cfg, seeded_model(cfg), list("abc"), tile=True)
+        monkeypatch.setattr(detector.backend, "detect", detect)
+        image = cv2.circle(np.zeros((200, 200, 3), np.uint8), (90, 110), radius, (255,) * 3, -1)
+        assert len(detector(image)["instances"]) == 1
+        assert widths[-1] == pytest.approx(expected, abs=1.5)
+
+
+def test_a_crowd_shares_its_close_ups():
+    starts = torch.rand(5000, 2, generator=torch.Generator().manual_seed(0)) * 370
+    boxes = torch.cat([starts, starts + torch.linspace(5, 30, 5000)[:, None]], dim=1)
+    found = Instances((400, 400), pred_boxes=Boxes(boxes), scores=torch.ones(5000))
+    windows = torch.tensor(close_ups(found, tile=130, zoom=1.3))
+    inside = (boxes[:, None, :2] >= windows[:, :2]) & (boxes[:, None, 2:] <= windows[:, 2:])
+    assert inside.all(dim=2).any(dim=1).all() and len(windows) < 6 * (400 / 100) ** 2
+    assert not close_ups(found, tile=130, zoom=1)
+
+
+def test_eval_scores_a_whole_crowd_on_the_tiles_of_an_onnx_file(tmp_path, capsys):
+    cv2.imwrite(str(tmp_path / "a.png"), cv2.imread(str(STORED / "data/0.png")).repeat(2, axis=1))
+    content = json.loads((STORED / "data/labels.json").read_text())
+    content["images"] = [{"id": 0, "file_name": "a.png", "width": 192, "height": 96}]
+    label = {"image_id": 0, "category_id": content["categories"][0]["id"]}
+    content["annotations"] = [label | {"id": x, "bbox": [x, 9, 20, 20]} for x in range(1, 151)]
+    (tmp_path / "labels.json").write_text(json.dumps(content))
+    results = evaluate(
+        weights=STORED / "model.onnx", data=tmp_path, tile=True, output=tmp_path / "out"
+    )
+    assert results["coverage"]["max_detections"] >= 150
+    assert "fixed limit" not in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("model", ["model.pth", "model.onnx"])
 def test_tiles_find_what_shrinking_loses_and_a_hint_says_so(model, caplog):
     photos = [cv2.imread(str(STORED / f"data/{index}.png")) for index in range(12)]
     image = np.vstack([np.hstack(photos[row : row + 4]) for row in (0, 4, 8)])[:, 5:]
     image = np.pad(image, [(13, 0), (0, 0), (0, 0)], "edge")
     plain, tiled = (Detector(STORED / model, threshold=0.35, tile=tile) for tile in (None, True))
-    objects = sum(len(output["instances"]) for output in plain(photos))
-    assert objects - 1 <= len(tiled(image)["instances"]) < 1.2 * objects
+    objects = torch.cat(
+        [
+            output["instances"].pred_boxes.tensor + torch.tensor([96 * x - 5, 96 * y + 13] * 2)
+            for (y, x), output in zip(np.ndindex(3, 4), plain(photos))
+        ]
+    )
+    found = tiled(image)["instances"].pred_boxes.tensor
+    assert (pairwise_iou(objects, found).amax(dim=1) > 0.5).sum() > 0.85 * len(objects)
+    assert len(found) < 1.2 * len(objects)
     assert_same_detections(tiled(photos[0])["instances"], plain(photos[0])["instances"], 1e-6)
     assert "--tile" not in caplog.text
-    assert len(plain([image, image])[0]["instances"]) < objects / 2
+    assert len(plain([image, image])[0]["instances"]) < len(objects) / 2
     assert caplog.text.count("--tile") == 1
 
 

@@ -72,7 +72,8 @@ class Tiler:
         Args:
             first: the first window's number, for the detections' `view`.
         """
-        size, parts = image.shape[:2], []
+        size = image.shape[:2]
+        parts: list[Instances] = []
         for window, output in zip(windows, self._outputs(image, windows), strict=True):
             self.limit = self.limit or self._backend.limit_reached(output["instances"])
             found = _in_image(output["instances"].to("cpu"), window, size)
