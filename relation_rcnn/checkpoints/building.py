@@ -1,7 +1,6 @@
 """From settings to a model that is ready for inference."""
 
 import logging
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from detectron2.config import CfgNode
@@ -9,6 +8,7 @@ from detectron2.modeling import GeneralizedRCNN, build_model
 
 from ..errors import InputError
 from ..modeling.guard import check_built
+from ..outputs.calls import Names, listed
 from .settings import Settings
 from .weights import load_for_inference
 
@@ -23,14 +23,14 @@ class Loaded(NamedTuple):
     class_names: list[str]
 
 
-def load_model(settings: Settings, class_names: Sequence[str] | None = None) -> Loaded:
+def load_model(settings: Settings, class_names: Names | None = None) -> Loaded:
     """Build the model and load its checkpoint. Class names, given or stored, set NUM_CLASSES."""
     cfg, checkpoint = settings.cfg, settings.checkpoint
     if checkpoint is None:
         raise InputError(
             "The config names no checkpoint, so every layer is random: pass --weights."
         )
-    names = list(class_names or checkpoint.class_names or [])
+    names = listed(class_names) or listed(checkpoint.class_names)
     if names and checkpoint.num_classes not in (None, len(names)):
         raise InputError(
             f"{checkpoint.path} has {checkpoint.num_classes} classes (in its cls_score layer), "

@@ -97,5 +97,5 @@ def _refuse_unregistered(cfg: CfgNode) -> None:
         module = "detectron2.projects.point_rend" if "PointRend" in name else "MODULE"
         raise InputError(
             f"{key} is {name!r}, which is not registered.{hint} Name the module that registers it "
-            f"with --import {module}, or in Python import it first."
+            f"with --import {module}, or imports= in Python."
         )

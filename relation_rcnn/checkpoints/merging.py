@@ -188,7 +188,7 @@ def _unknown(key: str, source: str, meant: str | None) -> InputError:
     hint = f" Did you mean {meant}?" if meant else ""
     return InputError(
         f"Unknown config key {key} in {source}.{hint} For a key of your own, name the module "
-        "that has its add_*_config function with --import."
+        "that has its add_*_config function with --import, or imports= in Python."
     )
 
 

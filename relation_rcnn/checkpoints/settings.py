@@ -210,7 +210,7 @@ class Settings:
                 logger.info("TEST.AUG has no mirrored views, because %s.", cause)
 
     def _validate_as_trained(self, checkpoint: Checkpoint) -> None:
-        """With no other data, take the run's validation sets if `--import` registers them."""
+        """With no other data, take the run's validation sets if the imports register them."""
         names = tuple(checkpoint.stored("DATASETS.TEST") or ())
         has_data = any(key.startswith("DATASETS.") for key in self.overrides)
         if imported_names() and not has_data and all(name in DatasetCatalog for name in names):

@@ -1,6 +1,6 @@
 """The user's own modules, which register their parts and datasets and define their config keys.
 
-Only `--import` names them. A checkpoint or a config never does, because importing runs code.
+Only `--import` and `imports=` name them. A checkpoint or a config never does: importing runs code.
 """
 
 import inspect
@@ -10,25 +10,30 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module, invalidate_caches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..errors import InputError
+from ..outputs.calls import Parameters, Result, comma_separated
+
+Module = str | os.PathLike[str] | ModuleType
+Imports = Module | Sequence[Module]
 
 _modules: ContextVar[tuple[tuple[str, ModuleType], ...]] = ContextVar("modules", default=())
 
 
 @contextmanager
-def imported(names: Sequence[str]) -> Iterator[None]:
+def imported(modules: Imports) -> Iterator[None]:
     """Import these modules. Within the block, their `add_*_config` functions add to the defaults.
 
     Args:
-        names: dotted names, which are looked for in the current folder first, or paths of `.py`
-            files and packages.
+        modules: one or several modules, paths of `.py` files and packages, or dotted names, which
+            are looked for in the current folder first.
     """
+    names = _names_of(modules)
     folders = [os.getcwd(), *(str(path.parent) for path in map(_path_of, names) if path)]
     folders = folders if names else []
     sys.path[:0] = folders
@@ -42,6 +47,18 @@ def imported(names: Sequence[str]) -> Iterator[None]:
         for folder in folders:
             if folder in sys.path:
                 sys.path.remove(folder)
+
+
+def importing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Make `function` run with the modules of its keyword `imports` imported."""
+
+    @wraps(function)
+    def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        modules: Any = keywords.get("imports") or ()
+        with imported(modules):
+            return function(*args, **keywords)
+
+    return call
 
 
 def imported_names() -> list[str]:
@@ -68,6 +85,16 @@ def config_functions() -> list[Callable[[Any], object]]:
 def _run_with(names: Sequence[str], job: Callable[[], object]) -> object:
     with imported(names):
         return job()
+
+
+def _names_of(modules: Imports) -> list[str]:
+    if isinstance(modules, ModuleType):
+        return [modules.__name__]
+    if isinstance(modules, os.PathLike):
+        return [os.path.abspath(os.path.expanduser(modules))]
+    if isinstance(modules, str):
+        return [os.path.expanduser(name) for name in comma_separated(modules) or [modules]]
+    return [name for module in modules for name in _names_of(module)]
 
 
 def _path_of(name: str) -> Path | None:

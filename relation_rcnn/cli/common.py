@@ -7,12 +7,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from .. import MISSING_DETECTRON2
 from ..checkpoints.user_modules import imported
 from ..data import FORMATS
 from ..errors import DETECTRON2_WARNINGS, InputError, Interrupted
+from ..outputs.calls import listed
 from .tuning import tune_process
 
 CONFIG_KEY = re.compile(
@@ -71,18 +71,7 @@ def add_class_names_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def class_names(args: argparse.Namespace) -> list[str] | None:
-    words = args.class_names or []
-    if len(words) == 1 and words[0].lower().endswith((".txt", ".names")):
-        try:
-            lines = Path(words[0]).read_text(encoding="utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise InputError(f"{words[0]} is not UTF-8 text. Save it as UTF-8.") from None
-        return [line.strip() for line in lines if line.strip()]
-    return comma_separated(words) or None
-
-
-def comma_separated(words: list[str] | None) -> list[str]:
-    return [name.strip() for word in words or [] for name in word.split(",") if name.strip()]
+    return listed(",".join(args.class_names or [])) or None
 
 
 def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
@@ -95,7 +84,7 @@ def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=DETECTRON2_WARNINGS)
-            with imported(comma_separated(list(imports))):
+            with imported(imports):
                 return run()
     except InputError as error:
         message, status = f"Error: {error}", 1

@@ -3,7 +3,8 @@
 import argparse
 
 from ..data.saving import WRITERS
-from .common import add_class_names_argument, class_names, comma_separated
+from ..outputs.calls import listed
+from .common import add_class_names_argument, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +76,7 @@ def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
         inputs,
         opts=opts,
         class_names=class_names(args),
-        classes=comma_separated(args.classes),
+        classes=listed(",".join(args.classes or [])),
         weights=args.weights,
         output=args.output,
         config_file=args.config_file,

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ import cv2
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from detectron2.modeling import ROI_HEADS_REGISTRY
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from detectron2.structures import Instances
 from torch import nn
 
@@ -21,15 +22,17 @@ from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import trained_photos
 from ..checkpoints.settings import Settings
+from ..checkpoints.user_modules import Imports, importing
 from ..data import read_image
 from ..data.named_splits import Datasets
 from ..errors import InputError
 from ..inference.headroom import DETECTIONS
 from ..inference.onnx_backend import INPUT, OUTPUTS, OnnxBackend, require_onnx
 from ..inference.overflow import watch_for_overflow
+from ..modeling import RelationROIHeads
 from ..modeling.crowds import limits_of, room_for
 from ..modeling.guard import require_rcnn
-from ..outputs.calls import command
+from ..outputs.calls import Names, command
 from ..outputs.earlier import Earlier
 from ..outputs.writing import partial_file
 from ..paths import SAMPLE_IMAGE
@@ -41,6 +44,7 @@ TRACE_SIZE, CHECK_SIZES = (480, 360), [(333, 517), (901, 400)]  # width, height
 
 
 @command
+@importing
 def export(
     *,
     weights: AnyPath | None = None,
@@ -49,7 +53,8 @@ def export(
     format: str | None = None,
     config_file: ConfigSource | None = None,
     opts: Opts = (),
-    class_names: Sequence[str] | None = None,
+    imports: Imports = (),
+    class_names: Names | None = None,
 ) -> Path:
     """Write a detector as one ONNX file, as `relation-rcnn export` does.
 
@@ -60,7 +65,8 @@ def export(
         format: which labels to read, in a folder that holds more than one kind.
         config_file: a YAML file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
-        class_names: for weights that carry none.
+        imports: your own modules, as `--import` takes them.
+        class_names: for weights that carry none: a list, "a,b,c" or a text file.
 
     Returns:
         The file's path.
@@ -123,15 +129,20 @@ def _check(content: bytes, detector: WholeDetector, image: np.ndarray) -> int:
 def _refuse_unexportable(cfg: CfgNode) -> None:
     require_rcnn(cfg, "export")
     model = cfg.MODEL
+    heads, postprocessor = model.ROI_HEADS.NAME, model.POSTPROCESSOR.NAME
+    kind = ROI_HEADS_REGISTRY.get(heads)
+    cascade = "Cascade" if issubclass(kind, CascadeROIHeads) else ""
     reasons = {
-        "it has NMS after the box head; run upgrade, or give it relation ROI heads and set "
-        "MODEL.POSTPROCESSOR.NAME LearnedNMS": model.POSTPROCESSOR.NAME != "LearnedNMS",
+        f"it has {heads}; run upgrade, or set MODEL.ROI_HEADS.NAME Relation{cascade}ROIHeads, "
+        "which detect as the stock ones do": not issubclass(kind, RelationROIHeads),
+        f"{postprocessor} has no ONNX form; for plain NMS in its place, set "
+        "MODEL.POSTPROCESSOR.NAME NMS": postprocessor not in ("NMS", "LearnedNMS"),
         "the file holds boxes only; set MODEL.MASK_ON False": model.MASK_ON,
         "the file holds boxes only; set MODEL.KEYPOINT_ON False": model.KEYPOINT_ON,
         "it has deformable convolutions": any(model.RESNETS.DEFORM_ON_PER_STAGE),
         "it uses test-time augmentation; set TEST.AUG.ENABLED False": cfg.TEST.AUG.ENABLED,
         "MODEL.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS must be 0": (
-            model.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS > 0
+            postprocessor == "LearnedNMS" and model.POSTPROCESSOR.LEARNED_NMS.CANDIDATES_PER_CLASS
         ),
     }
     if found := [reason for reason, holds in reasons.items() if holds]:

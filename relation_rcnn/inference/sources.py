@@ -56,8 +56,7 @@ def find_sources(inputs: Sequence[str], output: Path, *, webcam: bool = False) -
         elif path.is_file() or not glob.has_magic(word):
             found = [Source(path, Path(path.name))]
         else:
-            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
-            found = [source for match in matches for source in search.match(match)]
+            found = [source for match in _matches(path) for source in search.match(match)]
         if not found:
             search.report()
             raise InputError(f"No image or video was found in {word}.")
@@ -65,6 +64,13 @@ def find_sources(inputs: Sequence[str], output: Path, *, webcam: bool = False) -
             sources.setdefault(source.path.absolute(), source)
     search.report()
     return list(sources.values())
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The paths that match a glob. The folders that it starts with are taken as they are named."""
+    folder = next(filter(os.path.isdir, pattern.parents), Path())
+    names = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)
+    return sorted(folder / name for name in names)
 
 
 class _Search:

@@ -49,7 +49,8 @@ class RelationBoxHead(FastRCNNConvFCHead):
         if len(num_modules) != len(fc_dims) or min(num_modules, default=-1) < 0:
             raise InputError(
                 f"MODEL.RELATION.NUM_MODULES is {tuple(num_modules)}, but it needs one count for "
-                f"each of the {len(fc_dims)} layers of MODEL.ROI_BOX_HEAD.NUM_FC."
+                f"each of the {len(fc_dims)} layers of MODEL.ROI_BOX_HEAD.NUM_FC, such as "
+                f"{(1,) * len(fc_dims)}."
             )
         self.relations = nn.ModuleList(
             nn.ModuleList(

@@ -3,10 +3,10 @@
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import batched_nms
 from detectron2.structures import Instances
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
+from torchvision.ops import batched_nms
 
 from ..errors import InputError
 from ..layers.candidates import best_of_each_class
@@ -106,7 +106,9 @@ class NMS(PostProcessor):
     def rescore(self, predictions: Predictions) -> Detections:
         rows, classes = (predictions.scores > self.score_threshold).nonzero(as_tuple=True)
         found = predictions.at(rows, classes)
-        return found.take(batched_nms(found.boxes, found.scores, classes, self.iou_threshold))
+        # Detectron2's wrapper of this branches on the number of boxes, which a trace would fix.
+        kept = batched_nms(found.boxes.float(), found.scores, classes, self.iou_threshold)
+        return found.take(kept)
 
 
 @POSTPROCESSOR_REGISTRY.register()

@@ -17,6 +17,7 @@ from .free_space import FreeSpace
 
 Color = tuple[int, int, int]
 
+DEFAULT_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 MIN_FONT_SIZE = 10
 MAX_LABELS = 2000  # in one picture, as each is checked against every box
 
@@ -65,16 +66,22 @@ def draw_boxes_on(
                 break
 
 
+def font_for(text: str) -> str | None:
+    """The file of DEFAULT_FONT or, for characters that it lacks (as Chinese), of a system font.
+
+    None if no font has them all.
+    """
+    return _font_file(frozenset(char for char in text if not char.isascii()))
+
+
 @lru_cache(maxsize=1024)
-def _font_file(characters: frozenset[str]) -> str:
-    """DejaVu Sans or, for characters that it lacks (as Chinese), a system font that has them."""
-    default = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
-    if not characters or _covers(default, characters):
-        return default
+def _font_file(characters: frozenset[str]) -> str | None:
+    if not characters or _covers(DEFAULT_FONT, characters):
+        return DEFAULT_FONT
     from matplotlib.font_manager import findSystemFonts  # slow to import
 
     fonts = (path for path in sorted(findSystemFonts()) if _covers(path, characters))
-    return next(fonts, default)
+    return next(fonts, None)
 
 
 def _covers(path: str, characters: frozenset[str]) -> bool:
@@ -93,7 +100,7 @@ def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
 @lru_cache(maxsize=512)
 def _tag(text: str, color: Color, size: int) -> np.ndarray:
     """A label as BGR pixels: black or white text, whichever shows better on `color`."""
-    font = _font(_font_file(frozenset(char for char in text if not char.isascii())), size)
+    font = _font(font_for(text) or DEFAULT_FONT, size)
     margin = max(2, size // 5)
     tag = Image.new(
         "RGB", (round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())), color

@@ -17,6 +17,8 @@ from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
+from ..checkpoints.user_modules import Imports, importing
+from ..data.named_splits import photos_in
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.plots import write_training_curves
@@ -35,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 @command
+@importing
 def train(
     *,
     data: AnyPath | None = None,
@@ -43,6 +46,7 @@ def train(
     weights: AnyPath | None = None,
     config_file: ConfigSource | None = None,
     opts: Opts = (),
+    imports: Imports = (),
     epochs: float | None = None,
     seed: int | None = None,
     masks: bool = False,
@@ -59,6 +63,7 @@ def train(
         weights: the checkpoint to start from. Default: the config's.
         config_file: a YAML file or a `CfgNode`. Default: the checkpoint's, or one for the device.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
+        imports: your own modules, as `--import` takes them.
         epochs: default: the config file's length or, with no file, by the dataset's size.
         seed: makes the run repeatable.
         masks: also train a mask head.
@@ -144,10 +149,15 @@ def _open_data(settings: Settings) -> TrainingData:
     cfg = settings.cfg
     if cfg.DATASETS.ROOT:  # so that the run resumes from any folder
         settings.require("DATASETS.ROOT", os.path.abspath(os.path.expanduser(cfg.DATASETS.ROOT)))
-    data = TrainingData.open(cfg, open_datasets(settings))
+    datasets = open_datasets(settings)
+    data = TrainingData.open(cfg, datasets)
     splits = data.train + data.validation
     sizes = ", ".join(f"{split.label} ({len(split.records)})" for split in splits)
     logger.info("Images: %s. Classes: %d.", sizes, len(data.class_names))
+    for split in data.validation if datasets.trained and not settings.resumed else ():
+        if datasets.trained & photos_in([split]):
+            message = "The starting weights, %s, were already trained on images in %s."
+            logger.info(message, cfg.MODEL.WEIGHTS, split.label)
 
     settings.require("MODEL.ROI_HEADS.NUM_CLASSES", len(data.class_names))
     if cfg.MODEL.KEYPOINT_ON and (keypoints := data.train[0].keypoint_names):

@@ -1,7 +1,6 @@
 """A whole `upgrade` run: fit the refiner and the learned NMS to a frozen detector."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..checkpoints.building import load_model
@@ -10,12 +9,13 @@ from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings
+from ..checkpoints.user_modules import Imports, importing
 from ..data.named_splits import photos_in
 from ..errors import InputError
 from ..evaluation.eval_run import names_for
 from ..evaluation.evaluator import summary
 from ..modeling import LearnedNMS, SoftNMS
-from ..outputs.calls import command
+from ..outputs.calls import Names, command
 from ..outputs.run_folder import Run, claimed, refuse_earlier_run
 from ..outputs.writing import write_json
 from ..seeding import seeded
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 @command
+@importing
 def upgrade(
     *,
     weights: AnyPath | None = None,
@@ -35,7 +36,8 @@ def upgrade(
     output: AnyPath = "output/upgrade",
     config_file: ConfigSource | None = None,
     opts: Opts = (),
-    class_names: Sequence[str] | None = None,
+    imports: Imports = (),
+    class_names: Names | None = None,
     steps: int | None = None,
     seed: int | None = None,
 ) -> Run:
@@ -50,7 +52,8 @@ def upgrade(
         output: the folder for the new checkpoint and its results.
         config_file: a YAML file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
-        class_names: for weights that carry none.
+        imports: your own modules, as `--import` takes them.
+        class_names: for weights that carry none: a list, "a,b,c" or a text file.
         steps: of fitting, for each part. Default: by the number of images.
         seed: default: the config's, or 0.
 
@@ -75,7 +78,7 @@ def upgrade(
 
 
 def _upgrade(
-    settings: Settings, class_names: Sequence[str] | None, steps: int | None, output: Path
+    settings: Settings, class_names: Names | None, steps: int | None, output: Path
 ) -> None:
     datasets = open_datasets(settings)
     datasets.restore_split()

@@ -65,8 +65,9 @@ def test_resnet_models_export(tmp_path, name):
 
 
 def test_refusals_say_what_to_set(exported, tmp_path, capsys):
-    assert run("export", "--output", tmp_path / "m.onnx", {"MODEL.POSTPROCESSOR.NAME": "NMS"}) == 1
-    assert "LearnedNMS" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    soft = {"MODEL.POSTPROCESSOR.NAME": "SoftNMS"}
+    assert run("export", "--output", tmp_path / "m.onnx", soft) == 1
+    assert "POSTPROCESSOR.NAME NMS" in capsys.readouterr().err and not list(tmp_path.iterdir())
     with pytest.raises(InputError, match="pass it to `export`"):
         Detector(exported, opts=["INPUT.MIN_SIZE_TEST", 100])
     (tmp_path / "m.onnx").write_bytes(exported.read_bytes()[:999])
