@@ -11,11 +11,12 @@ from .dataset import Dataset, Labels, Record
 from .formats import READERS
 from .formats.class_names import merge_spellings
 from .formats.passed_over import report_passed_over
+from .formats.second_format import add_other_formats
 from .formats.tree import Tree, fold, suffix
 from .formats.yolo_config import YAML_SUFFIXES
 from .records import check_split, settle_keypoints, settle_masks
 from .sides import flip_pairs
-from .splits import HOLD_OUT_RULES, arrange, is_split
+from .splits import HOLD_OUT_RULES, VALIDATION_SHARE, arrange, is_split
 
 FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
@@ -93,6 +94,7 @@ def inspect_dataset(
     labels = READERS[format].read(tree, files, keypoints)
     whole = suffix(path) != ".json" or os.path.isdir(path)
     if whole and not any(defect.fatal for defect in labels.defects):
+        add_other_formats(tree, labels, format)
         report_passed_over(tree, labels, os.path.isdir(path))
     merge_spellings(labels)
     samples, names = arrange(labels)
@@ -188,10 +190,14 @@ def _with_validation(
     """Move the chosen training images to "val", unless that leaves nothing to train on."""
     train = [record for record in splits["train"] if record["file_name"] not in chosen]
     if not chosen or not _can_train(train):
-        note = "There is no validation split, and too few different photos to make one."
+        outcome = f"by that chance none of these {len(train):,} images is"
         if chosen:
-            note += f" With more, {len(chosen):,} of those trained on now will be held out."
-        labels.notes.append(note)
+            outcome = f"that would take every box here. With more photos, {len(chosen):,} of those "
+            outcome += "trained on now will be held out"
+        labels.notes.append(
+            f"There is no validation split. Each photo has a {VALIDATION_SHARE:.0%} chance of "
+            f"being held out as one, and {outcome}."
+        )
         return splits
     val = [record for record in splits.pop("train") if record["file_name"] in chosen]
     labels.notes.append(

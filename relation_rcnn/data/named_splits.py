@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +63,9 @@ class Split:
         """The split with these classes, matched as `respelled` does, and no box of any other."""
         if classes == self.classes:
             return self
-        records = reindex(self.records, respelled(self.classes, classes), classes)
+        own, matched = set(self.classes), zip(self.classes, respelled(self.classes, classes))
+        names = [old if new in own else new for old, new in matched]  # its own classes stay apart
+        records = reindex(self.records, names, classes)
         return replace(self, records=records, classes=classes, catalog_name=None)
 
     def for_scoring(self) -> "Split":
@@ -231,15 +232,11 @@ def _hold_out(dataset: Dataset, val: list[Record]) -> None:
 def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
     """Each name as `known` spells it, so that Car is car and traffic_light is traffic light.
 
-    A name is left as it is if it is known, or if its other spelling is among `names` too.
+    A name is left as it is if it is known. Several may become one.
     """
-
-    def plain(name: str) -> str:
-        return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", class_key(name))
-
-    own, exact = set(names), set(known)
-    spellings = {plain(name): name for name in reversed(known) if name not in own}
-    return [name if name in exact else spellings.pop(plain(name), name) for name in names]
+    exact = set(known)
+    spellings = {class_key(name): name for name in reversed(known)}
+    return [name if name in exact else spellings.get(class_key(name), name) for name in names]
 
 
 def photos_of(records: Iterable[Record]) -> Photos:

@@ -12,6 +12,7 @@ from .keypoints import shifted
 from .limits import MAX_BOXES_PER_IMAGE, MAX_KEYPOINTS, enforce
 
 _IMAGES_PER_TASK = 128
+_FAR = 0.05  # past an edge, as a share of the image's side
 _Probe = tuple[int, int, bool] | tuple[str, str]
 
 
@@ -21,8 +22,10 @@ def check_split(samples: list[Sample], labels: Labels) -> list[Record]:
     ids = {sample.image_id for sample in samples} - {None}
     class_ids = {name: index for index, name in enumerate(labels.classes)}
     _check_units(samples, labels)
+    probes = _probe_all(samples)
+    _check_places(samples, probes, labels)
     records = []
-    for index, (sample, probe) in enumerate(zip(samples, _probe_all(samples)), 1):
+    for index, (sample, probe) in enumerate(zip(samples, probes), 1):
         if len(probe) == 2:
             origin = "" if sample.source == sample.image else f"labelled in {sample.source}"
             labels.fail(probe[0], sample.image, probe[1] or origin)
@@ -78,6 +81,29 @@ def _check_units(samples: list[Sample], labels: Labels) -> None:
         if any(box.xywh and 0 < box.xywh[2] < 1 for box in boxes):
             detail = "the boxes are fractions of the image, but this format needs pixels"
             labels.fail("normalized coordinates", sources[0].source, detail)
+
+
+def _check_places(samples: list[Sample], probes: list[_Probe], labels: Labels) -> None:
+    """Refuse a split with so many boxes far outside their images that they have another form."""
+    count, far, like_corners = 0, [], True
+    for sample, probe in zip(samples, probes):
+        if len(probe) == 2 or sample.size not in (None, probe[:2]):
+            continue
+        width, height = (1, 1) if sample.normalized else probe[:2]
+        share = 0.5 if sample.normalized else 1  # YOLO's first two values are the centre
+        for x, y, w, h in (box.xywh for box in sample.boxes if box.xywh):
+            count += 1
+            like_corners = like_corners and x <= share * w and y <= share * h
+            if max(-x / width, -y / height, (x + w) / width - 1, (y + h) / height - 1) > _FAR:
+                far.append(sample)
+    if len(far) > max(1, count / (5 if like_corners else 2)):
+        cause = "they may be in another form, or for larger images"
+        if far[0].normalized:
+            cause = "a line must be a class and then x_center y_center width height, in that order"
+        elif like_corners and far[0].source in labels.category_ids:
+            cause = 'if each "bbox" is two corners, give it a "bbox_mode" of 0'
+        detail = f"{len(far):,} of the split's {count:,} are; {cause}"
+        labels.fail("boxes far outside their images", far[0].source, detail)
 
 
 def _annotations(

@@ -18,6 +18,7 @@ from detectron2.structures import Instances
 
 from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
+from ..data.named_splits import respelled
 from ..errors import InputError
 from ..outputs.box_masks import coco_records
 from ..outputs.calls import command
@@ -140,6 +141,7 @@ def predict_with(
     frame_step: int = 1,
 ) -> PredictionFiles:
     """As `predict`, with a detector that is loaded and sources that are found."""
+    classes = respelled(classes, detector.class_names)
     if unknown := [name for name in classes if name not in detector.class_names]:
         known = ", ".join(detector.class_names)
         raise InputError(f"The model has no class {', '.join(unknown)}. It has: {known}.")

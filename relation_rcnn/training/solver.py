@@ -84,7 +84,9 @@ def default_epochs(num_images: int, batch_size: int) -> int:
     return max(epochs, math.ceil(300 * batch_size / num_images))
 
 
-def fit_schedule(settings: Settings, num_images: int, epochs: float | None) -> None:
+def fit_schedule(
+    settings: Settings, num_images: int, epochs: float | None, *, own_optimizer: bool = False
+) -> None:
     """Carry a changed length or batch size through to the solver settings that depend on it."""
     solver, written = settings.cfg.SOLVER, settings.before_overrides.SOLVER
     if epochs is not None:
@@ -101,11 +103,11 @@ def fit_schedule(settings: Settings, num_images: int, epochs: float | None) -> N
     if not settings.cfg.TEST.EVAL_PERIOD:
         period = math.ceil(solver.MAX_ITER / VALIDATIONS)
         settings.fit("TEST.EVAL_PERIOD", max(period, MIN_STEPS_BETWEEN_VALIDATIONS))
+    optimizer = f"{solver.OPTIMIZER} at a peak learning rate of {solver.BASE_LR:.3g}"
     logger.info(
-        "Schedule: %d steps of %d images (%.1f epochs), %s at a peak learning rate of %.3g.",
+        "Schedule: %d steps of %d images (%.1f epochs), %s.",
         solver.MAX_ITER,
         solver.IMS_PER_BATCH,
         solver.MAX_ITER * solver.IMS_PER_BATCH / num_images,
-        solver.OPTIMIZER,
-        solver.BASE_LR,
+        "with the trainer's own optimizer" if own_optimizer else optimizer,
     )

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from inspect import getattr_static
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,10 @@ def _train_here(
         data = _open_data(settings)
         if epochs is None and not has_length:
             epochs = default_epochs(data.num_images, settings.cfg.SOLVER.IMS_PER_BATCH)
-        fit_schedule(settings, data.num_images, epochs)
+        own = (
+            getattr_static(trainer_class, "build_optimizer") is not vars(Trainer)["build_optimizer"]
+        )
+        fit_schedule(settings, data.num_images, epochs, own_optimizer=own)
         _run(settings, data, trainer_class)
         comm.synchronize()  # every process reads the results that the first one writes
 

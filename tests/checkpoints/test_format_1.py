@@ -39,6 +39,19 @@ def test_a_dumped_config_detects_the_same(model):
     assert_detects_as_stored(Detector(STORED / model, STORED / "run/config.yaml"), model)
 
 
+def test_a_stored_model_with_two_spellings_of_a_class_is_scored_on_both(tmp_path):
+    names = ["hard hat", "hard_hat"]
+    torch.save(torch.load(STORED / "model.pth") | {"class_names": names}, tmp_path / "model.pth")
+    assert Detector(tmp_path / "model.pth").class_names == names
+    labels = shutil.copytree(STORED / "data", tmp_path / "data") / "labels.json"
+    text = labels.read_text()
+    labels.write_text(text.replace('"disc"', '"hard hat"').replace('"square"', '"hard_hat"'))
+    flags = "--weights", tmp_path / "model.pth", "--output", tmp_path / "eval"
+    assert run("eval", "--data", labels, *flags) == 0
+    results = json.loads((tmp_path / "eval/results.json").read_text())
+    assert results["bbox"]["AP50"] > 90 and len(results["coverage"]["classes_scored"]) == 1
+
+
 def test_a_stored_run_resumes_with_its_optimizer_schedule_and_split(tmp_path):
     shutil.copytree(STORED / "run", tmp_path / "run")
     assert run("train", "--resume", "--output", tmp_path / "run", "--data", STORED / "data") == 0

@@ -76,6 +76,7 @@ def test_one_photo_is_trained_on_whatever_its_side(tmp_path):
     datasets = [load_dataset(tmp_path, seed=seed) for seed in range(30)]
     assert all(list(d.splits) == ["train"] and not d.held_out for d in datasets)
     assert {"will be held out" in d.notes[1] for d in datasets} == {True, False}
+    assert all(("every box" in d.notes[1]) != ("by that chance" in d.notes[1]) for d in datasets)
 
 
 def test_the_split_of_a_format_1_run(tmp_path):

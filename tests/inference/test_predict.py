@@ -87,7 +87,7 @@ def test_filters_and_overrides(tmp_path):
             PHOTOS / "*.jpg",
             *flags,
             "--classes",
-            "cat",
+            "Cat",
             {"TEST.DETECTIONS_PER_IMAGE": 2},
         )
         == 0

@@ -147,12 +147,14 @@ def test_a_missing_image_stops_the_run_before_it_starts(tmp_path, capsys):
     assert "val2.png" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_with_no_boxes_in_val_the_best_model_is_the_latest(tmp_path):
+def test_with_no_boxes_in_val_the_best_model_is_the_latest(tmp_path, capsys):
     data = write_shapes(tmp_path / "data", (2, 1))
     file = data / "val/_annotations.coco.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"annotations": []}))
     assert quick(data, tmp_path / "run", **{"TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 1}) == 0
     assert load(tmp_path / "run/model_best.pth")["iteration"] == 3 and ap(tmp_path / "run") is None
+    printed = capsys.readouterr().out
+    assert "no AP" in printed and "AP nan" not in printed
 
 
 def test_a_very_thin_image_trains_and_validates(tmp_path):

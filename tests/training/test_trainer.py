@@ -75,6 +75,13 @@ def test_a_subclass_brings_its_own_parts_and_resumes(shapes, tmp_path):
     assert {int(state["step"]) for state in again.optimizer.state.values()} == {42}
 
 
+def test_the_schedule_names_no_optimizer_that_a_subclass_replaces(shapes, tmp_path, capsys):
+    with patch("relation_rcnn.training.train_run._run"):
+        for trainer in (Trainer, Own):
+            train(data=shapes, output=tmp_path, config_file=TINY, trainer_class=trainer)
+            assert ("at a peak learning rate" in capsys.readouterr().out) == (trainer is Trainer)
+
+
 def test_a_run_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
     def state():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()

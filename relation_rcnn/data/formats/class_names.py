@@ -1,15 +1,29 @@
-"""Makes one class of names that people typed in different cases."""
+"""Makes one class of names that people typed in different ways."""
 
+import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 
 from ..dataset import Labels
 
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])([\s_]+-[\s_]+|[\s_]+|-+)(?=[^\W_])")
+
 
 def class_key(name: str) -> str:
-    """The same for Nut and nut. A name of one letter keeps its case, as glyphs need."""
+    """The same for Hard-Hat, hard_hat and hard hat, but not for A- and A, or level -1 and level 1.
+
+    A name of one letter keeps its case, as glyphs need.
+    """
     name = unicodedata.normalize("NFKC", name)  # full-width letters, as Asian keyboards type them
-    return name if len(name) == 1 else name.casefold()
+    return name if len(name) == 1 else _BETWEEN_WORDS.sub(" ", name.casefold())
+
+
+def note_shared_names(names: Iterable[str], path: str, labels: Labels) -> None:
+    """Say which of the names, one for each id that a file declares, stand for several ids."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            labels.notes.append(f"Merged the {count} ids that {path} names {name} into one class.")
 
 
 def merge_spellings(labels: Labels) -> None:

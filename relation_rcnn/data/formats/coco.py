@@ -1,5 +1,6 @@
 """Reads COCO JSON: COCO's own layout, and the exports of Roboflow, CVAT and FiftyOne."""
 
+import math
 import os
 import re
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from ...errors import InputError
 from ..dataset import Box, Labels, Sample
 from ..limits import MAX_CLASSES, MAX_INDEX_BYTES, MAX_KEYPOINTS, enforce
-from ..masks import around_turned
+from ..masks import around_turned, bounds
 from ..parsing import (
     class_name,
     contains,
@@ -21,6 +22,7 @@ from ..parsing import (
 )
 from ..splits import canonical_split, is_split, split_in
 from . import labelme
+from .class_names import note_shared_names
 from .tree import Tree, fold, parts, stem
 
 TITLE = "COCO JSON"
@@ -103,6 +105,7 @@ def _read_file(tree: Tree, path: str, split: str, labels: Labels) -> None:
         with labels.reading(path, name):
             samples[key].size = stated_size(image.get("width"), image.get("height"))
         labels.add(split, samples[key])
+    without_mode = []
     for index, annotation in enumerate(entries(document, "annotations")):
         place = f"annotation {annotation.get('id', index)}"
         with labels.reading(path, place):
@@ -113,7 +116,39 @@ def _read_file(tree: Tree, path: str, split: str, labels: Labels) -> None:
                 detail = f"{place}: category_id {category} is not among the categories"
                 labels.fail("unknown class", path, detail)
             else:
-                samples[image_id].boxes.append(_box(annotation, names[category]))
+                samples[image_id].boxes.append(box := _box(annotation, names[category]))
+                if box.xywh and annotation.get("bbox_mode") is None:
+                    without_mode.append(box)
+    _settle_corners(without_mode, path, labels)
+
+
+def _settle_corners(boxes: list[Box], path: str, labels: Labels) -> None:
+    """Read a file's boxes as two corners, if its own polygons or areas show that they are."""
+    corners = sum(
+        _agrees(box, bounds([box.xywh])) and not _agrees(box, box.xywh)
+        for box in boxes
+        if box.xywh[0] < box.xywh[2] and box.xywh[1] < box.xywh[3]
+    )
+    if 20 * corners <= len(boxes):  # so few may agree by chance
+        return
+    agreeing = [_agrees(box, bounds([box.xywh])) for box in boxes]
+    sizes = any(_agrees(box, box.xywh) for box, agrees in zip(boxes, agreeing) if not agrees)
+    if sizes or 2 * sum(agreeing) <= len(boxes):
+        raise InputError(
+            f'by their polygons or areas, {corners:,} of its {len(boxes):,} "bbox" values are two '
+            'corners, and not [x, y, width, height]: give each a "bbox_mode", 0 or 1'
+        )
+    for box in boxes:
+        box.xywh = bounds([box.xywh])
+    labels.notes.append(f"Read the boxes of {path} as two corners, as its polygons or areas show.")
+
+
+def _agrees(box: Box, xywh: list[float]) -> bool:
+    """Whether an object's polygons, or else its area, give this extent."""
+    polygons = box.segmentation if isinstance(box.segmentation, list) else []
+    if polygons := [polygon for polygon in polygons if len(polygon) >= 6]:
+        return math.dist(bounds(polygons), xywh) <= 3
+    return box.area is not None and math.isclose(box.area, xywh[2] * xywh[3], abs_tol=1)
 
 
 def _parse(path: str) -> dict[str, Any]:
@@ -159,9 +194,9 @@ def _read_categories(document: dict[str, Any], path: str, labels: Labels) -> dic
             labels.keypoint_names = [class_name(point) for point in entry["keypoints"]]
     used = {_key(annotation, "category_id") for annotation in entries(document, "annotations")}
     # A category with no boxes is no class if it is the parent of another, as Roboflow's is.
-    labels.classes += [
-        name for key, name in names.items() if key in used or children.get(name, {key}) == {key}
-    ]
+    classes = [n for key, n in names.items() if key in used or children.get(n, {key}) == {key}]
+    note_shared_names(classes, path, labels)
+    labels.classes += classes
     labels.categories = labels.categories or list(names.values())
     return names
 

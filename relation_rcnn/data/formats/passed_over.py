@@ -1,12 +1,13 @@
 """Names what a dataset's folder holds that the reader did not use."""
 
 import os
+from pathlib import Path
 
 from ..dataset import Labels
 from .tree import Tree, suffix
 
 # Labels in any format, and what tools leave beside them.
-_NOT_PICTURES = {
+NOT_PICTURES = {
     *("", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels", ".data", ".csv"),
     *(".md", ".cache", ".db", ".ini", ".py", ".sh", ".ipynb", ".zip"),
 }
@@ -22,15 +23,16 @@ def report_passed_over(tree: Tree, labels: Labels, whole_folder: bool) -> None:
     real: dict[str, set[str]] = {}
     for folder, names in used.items():
         real.setdefault(os.path.realpath(folder), set()).update(names)
+    above = {str(parent) for folder in used for parent in Path(folder).parents}
     for folder in dict.fromkeys([*sorted(used), *(tree.folders if whole_folder else [])]):
         names = real.get(os.path.realpath(folder), set())
         listing = tree.listing(folder)
         unused = [
             path
             for path in listing.files
-            if os.path.basename(path) not in names and suffix(path) not in _NOT_PICTURES
+            if os.path.basename(path) not in names and suffix(path) not in NOT_PICTURES
         ]
-        if names:
+        if names or folder in above:
             readable = set(listing.images)
             for path in unused:
                 if path not in readable:

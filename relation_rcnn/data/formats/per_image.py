@@ -40,7 +40,8 @@ def find_image(tree: Tree, path: str, written: str, folders: list[str]) -> str:
 
 def add_samples(tree: Tree, samples: list[Sample], labels: Labels) -> None:
     """Put samples in their splits, with the unlabelled images beside them as background."""
-    unread = {fold(stem(defect.file)) for defect in labels.defects}
+    read = {sample.source for sample in samples}
+    unread = {fold(stem(defect.file)) for defect in labels.defects if defect.file not in read}
     labelled = {sample.image for sample in samples}
     background = [
         Sample(image, image)

@@ -10,12 +10,13 @@ from defusedxml import DefusedXmlException, ElementTree
 from ...errors import InputError
 from ..dataset import Box, Labels, Sample
 from ..limits import MAX_BOXES_PER_IMAGE, enforce
-from ..masks import around_turned
+from ..masks import around_turned, bounds
 from ..parsing import class_name, flag, number, read_bytes, read_lines, stated_size
 from .per_image import add_samples, find_image, image_folders
 from .tree import Tree
 
 TITLE = "Pascal VOC XML"
+_SWAPPED = "box with swapped corners (put in order)"
 
 
 def find(tree: Tree) -> list[str]:
@@ -30,12 +31,17 @@ def read(tree: Tree, files: list[str], keypoints: bool = False) -> Labels:
         with labels.reading(path):
             document = _parse(path)
             if document.tag == "annotation":
-                samples.append(_sample(tree, path, document, places[os.path.dirname(path)]))
+                samples.append(_sample(tree, path, document, places[os.path.dirname(path)], labels))
             else:
                 labels.warn("XML that is not Pascal VOC (left out)", path, f"<{document.tag}>")
     if not samples and not any(defect.fatal for defect in labels.defects):
         labels.fail("not Pascal VOC", files[0], "its root element should be <annotation>")
     add_samples(tree, samples, labels)
+    swapped = [defect.file for defect in labels.defects if defect.kind == _SWAPPED]
+    count = sum(len(sample.boxes) for sample in samples)
+    if count / 2 < len(swapped) < count:  # a tool that swaps them by rule swaps them all
+        detail = f"{len(swapped):,} of {count:,} have them: <xmax> and <ymax> may hold a size"
+        labels.fail("most boxes have swapped corners", swapped[0], detail)
     names = {box.name for sample in samples for box in sample.boxes}
     labels.classes = labels.categories = _classes(tree, names, labels)
     return labels
@@ -59,20 +65,23 @@ def _text(element: Element, path: str) -> str | None:
     return (element.findtext(path) or "").strip() or None
 
 
-def _sample(tree: Tree, path: str, document: Element, folders: list[str]) -> Sample:
+def _sample(tree: Tree, path: str, document: Element, folders: list[str], labels: Labels) -> Sample:
     size = stated_size(_text(document, "{*}size/{*}width"), _text(document, "{*}size/{*}height"))
     image = find_image(tree, path, _text(document, "{*}filename") or "", folders)
-    return Sample(image, path, [_box(item) for item in document.iterfind("{*}object")], size)
+    boxes = [_box(item, path, labels) for item in document.iterfind("{*}object")]
+    return Sample(image, path, boxes, size)
 
 
-def _box(item: Element) -> Box:
+def _box(item: Element, path: str, labels: Labels) -> Box:
     name = class_name(_text(item, "{*}name"))
     left, top, right, bottom = (
         number(_text(item, f"{{*}}bndbox/{{*}}{corner}"), f"<{corner}> of a {name}")
         for corner in ("xmin", "ymin", "xmax", "ymax")
     )
     crowd = flag(_text(item, "{*}difficult"), "<difficult>")
-    xywh = [left, top, right - left, bottom - top]
+    if right < left or bottom < top:
+        labels.warn(_SWAPPED, path, name)
+    xywh = bounds([[left, top, right, bottom]])
     for attribute in item.iterfind("{*}attributes/{*}attribute"):  # as CVAT writes them
         if _text(attribute, "{*}name") == "rotation":
             xywh = around_turned(xywh, number(_text(attribute, "{*}value") or 0, "rotation"))

@@ -8,6 +8,8 @@ from ..keypoints import PERSON_KEYPOINTS
 from ..limits import MAX_CLASSES, MAX_INDEX_BYTES
 from ..parsing import numbers, read_lines
 from ..splits import canonical_split, is_split, split_in
+from .class_names import note_shared_names
+from .passed_over import NOT_PICTURES
 from .tree import Tree, fold, parts, stem, suffix
 from .yolo_config import (
     NAME_LISTS,
@@ -90,6 +92,8 @@ def _read_classes_and_boxes(
             scored += len(own) if trailing else 0
     if scored:
         labels.notes.append(f"Ignored the confidence or track id that ends {scored:,} lines.")
+    for file, declared in {found.file: found.names for found in lists.values()}.items():
+        note_shared_names(declared.values(), file, labels)
     first, *others = (list(found.names.values()) for found in lists.values() or [config])
     if not config.names:
         count = max((int(box.name) + 1 for s in samples for box in s.boxes), default=0)
@@ -167,13 +171,13 @@ def _folder_images(tree: Tree, top: str, labels: Labels) -> list[str]:
         place = _label_folders(tree, folder)[0]
         if not listing.images and fold(os.path.basename(folder)) not in _IMAGE_FOLDERS:
             continue
+        unread = {fold(stem(p)): p for p in listing.files if suffix(p) not in NOT_PICTURES}
         for path in tree.listing(place).files:
             if fold(stem(path)) not in listing.images_by_stem and _holds_boxes(path):
-                labels.fail(
-                    "missing image",
-                    path,
-                    f"no image of a type that is read in {folder} has this name",
-                )
+                detail = f"no image in {folder} has this name"
+                if file := unread.get(fold(stem(path))):
+                    detail = f"{file} is of a type that is not read; convert it to JPEG or PNG"
+                labels.fail("missing image", path, detail)
     return images
 
 
@@ -231,11 +235,23 @@ def _report_unused_labels(tree: Tree, labels: Labels) -> None:
         if path in owned:
             continue
         if image := bare.get(fold(stem(path))):
-            place = _label_folders(tree, os.path.dirname(image))[0]
+            place = _proper_folder(tree, os.path.dirname(image))
             detail = f"{image} has none; move it to {os.path.join(place, stem(image))}.txt"
             labels.fail("label file that no image uses", path, detail)
         else:
             labels.warn("label file that no image uses (passed over)", path)
+
+
+def _proper_folder(tree: Tree, folder: str) -> str:
+    """Where the layout calls for the labels of a folder's images, though it may not exist yet."""
+    first, *others = _label_folders(tree, folder)
+    if others or any(_is_label(tree, p) for p in tree.listing(folder).files if suffix(p) == ".txt"):
+        return first
+    names = tree.relative(folder)
+    for index in reversed(range(len(names))):
+        if fold(names[index]) in _IMAGE_FOLDERS:
+            return os.path.join(tree.root, *names[:index], "labels", *names[index + 1 :])
+    return first
 
 
 def _boxes(

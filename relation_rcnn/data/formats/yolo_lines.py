@@ -103,10 +103,11 @@ def count_trailing(lines: list[Line], columns: Columns) -> int:
     if has_polygon and not columns.keypoints and 1 not in counts:
         return 0  # the others end on the image's edge, not in an id
     if len(set(counts)) > 1:
-        line = lines[counts.index(max(counts))]
+        line, other = (lines[counts.index(count)] for count in (max(counts), min(counts)))
         raise InputError(
-            f"line {line.number} has {len(line.values) + 1} values, as if it ended in a confidence "
-            f"or a track id, but line {lines[counts.index(min(counts))].number} does not"
+            f"line {line.number} has {len(line.values) + 1} values and line {other.number} has "
+            f"{len(other.values) + 1}, but a file's lines must all end alike: in a confidence, a "
+            "track id, both or neither"
         )
     return max(counts, default=0)
 

@@ -20,7 +20,9 @@ from builders import (
     write,
     write_coco,
     write_images,
+    write_labelme,
     write_shapes_file,
+    write_voc,
     write_yolo,
 )
 from PIL import Image
@@ -124,7 +126,8 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path, check, format
     else:
         write_yolo(tmp_path / "labels", dict.fromkeys(["cam1/1.jpg", other], TRAIN["a.jpg"]))
         write(tmp_path / "train.txt", "\n".join(labels))
-    assert "cam2/0.jpg: missing image" in check(1)
+    report = check(1)
+    assert "cam2/0.jpg: missing image" in report and "folder that no split uses" not in report
 
 
 def test_uploads_from_several_folders_may_be_exported_into_one(tmp_path):
@@ -211,7 +214,9 @@ def test_labels_in_another_folder_are_read_or_refused(tmp_path, check):
     (labels / "val").rename(labels / "valid")
     assert contents(load_dataset(tmp_path)) == SPLITS
     (labels / "valid").rename(labels / "checked")
-    assert "checked/c.txt: label file that no image uses: " in check(1)
+    report = check(1)
+    assert "checked/c.txt: label file that no image uses: " in report
+    assert f"move it to {labels}/val/c.txt" in report
 
 
 @pytest.mark.parametrize("results", ["runs/detect/predict", "output/predict/dataset"])
@@ -273,3 +278,92 @@ def test_a_labelme_mask(tmp_path):
 def test_the_track_id_1_is_no_point_of_a_polygon(tmp_path):
     yolo_lines(tmp_path, "0 0.25 0.25 0.75 0.25 0.75 0.5 0.25 0.5 0.87 1")
     assert annotations(tmp_path, "val")[0]["segmentation"] == [[16, 8, 48, 8, 48, 16, 16, 16]]
+
+
+def as_corners(x, y, width, height, evidence):
+    right, bottom = x + width, y + height
+    shown = {"area": width * height, "segmentation": [[x, y, right, y, x, bottom]]}
+    return {"bbox": [x, y, right, bottom], evidence: shown[evidence]}
+
+
+@pytest.mark.parametrize("evidence", ["area", "segmentation"])
+def test_coco_corners_are_known_by_the_files_own_evidence(tmp_path, check, evidence):
+    corners = [as_corners(*box, evidence) for boxes in TRAIN.values() for _, *box in boxes]
+    change_coco(tmp_path, *corners)
+    assert "as two corners" in check()
+    assert contents(load_dataset(tmp_path)) == SPLITS
+    change_coco(tmp_path, corners[0] | {"bbox": [8, 4, 16, 8]}, *corners[1:])
+    assert "1 of its 3" in check(1)
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
+@pytest.mark.parametrize("seed", range(3))
+def test_bare_corners_are_refused(tmp_path, check, format, seed):
+    draw = random.Random(seed)
+    boxes = [("cat", draw.randrange(56), draw.randrange(28), 8, 4) for _ in range(40)]
+    build(tmp_path, format, {"val": {"c.jpg": boxes}})
+    check()
+    shift = 0.5 if format == "yolo" else 0  # its builder adds half the size
+    wrong = [(n, x - shift * (x + w), y - shift * (y + h), x + w, y + h) for n, x, y, w, h in boxes]
+    build(tmp_path, format, {"val": {"c.jpg": wrong}})
+    assert "boxes far outside their images" in check(1)
+
+
+@pytest.mark.parametrize("line", ["0 0.93 .5 .5 .3 .3", "0 .6 .6 .95 .95", "0 .1 .1 .9 .1 .5 1"])
+def test_yolo_lines_of_another_form_are_refused(tmp_path, check, line):
+    yolo_lines(tmp_path, line, f"1{line[1:]}")
+    assert "2 of the split's 2 are; a line must be a class and then x_center" in check(1)
+
+
+def test_lines_that_end_differently(tmp_path, check):
+    yolo_lines(tmp_path, "0 .5 .5 .5 .5 .9 3", "0 .2 .2 .1 .1 .8")
+    assert "line 1 has 7 values and line 2 has 6" in check(1)
+
+
+def test_voc_corners_in_any_order(tmp_path, check):
+    swapped = [("cat", 24, 12, -16, -8), ("dog", 32, 24, 24, -16)]
+    build(tmp_path, "voc", {"val": {"a.jpg": swapped}})
+    assert "2 x box with swapped corners" in check()
+    assert contents(load_dataset(tmp_path))["val"]["a.jpg"] == TRAIN["a.jpg"]
+    build(tmp_path, "voc", {"val": TRAIN | {"a.jpg": swapped}})
+    assert "may hold a size" in check(1)
+
+
+def test_what_joins_words_does_not_part_classes(tmp_path):
+    apart = ["A+", "A-", "1-2", "12", "-1", "1", "level -1", "level 1", "hard hat"]
+    boxes = [(name, 0, 0, 8, 8) for name in [*apart, "hard hat", "Hard-Hat", "hard_hat"]]
+    assert load_dataset(build(tmp_path, "voc", {"val": {"a.jpg": boxes}})).classes == sorted(apart)
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
+def test_two_ids_of_one_name(tmp_path, check, format):
+    build(tmp_path, format, {"train": TRAIN})
+    edit(tmp_path / ("data.yaml" if format == "yolo" else "annotations/train.json"), "dog", "cat")
+    assert "Merged the 2 ids" in check()
+
+
+@pytest.mark.parametrize(
+    "format, folder, writer",
+    [
+        ("yolo", "labels/val", write_voc),
+        ("yolo", "images/val", write_labelme),
+        ("voc", "JPEGImages", write_labelme),
+    ],
+)
+def test_labels_in_a_second_format(tmp_path, check, format, folder, writer):
+    build(tmp_path, format)
+    next(path for path in tmp_path.rglob("c.*") if path.suffix != ".jpg").unlink()
+    writer(tmp_path / folder, {"c.jpg": VAL["c.jpg"], "d.jpg": TRAIN["b.jpg"]})
+    (file,) = (path for path in (tmp_path / folder).glob("c.*") if path.suffix != ".jpg")
+    report = check()
+    assert f"{file}: labels in a second format" in report and "background" not in report
+    assert contents(load_dataset(tmp_path, format)) == SPLITS
+    edit(file, "cat", "owl")
+    assert "it gives c.jpg owl" in check(1)
+    write(file, file.read_text()[:-9])
+    assert f"{file}: bad labels" in check(1)
+
+
+def test_a_labelled_image_of_a_type_that_is_not_read(tmp_path, check):
+    image = build(tmp_path, "yolo") / "images/train/a.jpg"
+    assert f"{image.rename(image.with_suffix('.heic'))} is of a type that is not read" in check(1)
