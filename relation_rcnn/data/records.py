@@ -93,7 +93,7 @@ def _check_places(samples: list[Sample], probes: list[_Probe], labels: Labels) -
         share = 0.5 if sample.normalized else 1  # YOLO's first two values are the centre
         for x, y, w, h in (box.xywh for box in sample.boxes if box.xywh):
             count += 1
-            like_corners = like_corners and x <= share * w and y <= share * h
+            like_corners &= x <= share * w and y <= share * h and w <= width and h <= height
             if max(-x / width, -y / height, (x + w) / width - 1, (y + h) / height - 1) > _FAR:
                 far.append(sample)
     if len(far) > max(1, count / (5 if like_corners else 2)):
