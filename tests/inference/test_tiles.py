@@ -74,11 +74,12 @@ def test_an_object_is_seen_again_large_but_no_larger_than_in_training(monkeypatc
         widths.extend(int((item["image"][0] > 150).any(dim=0).sum()) for item in inputs)
         return white_blobs(inputs)
 
-    for radius, trained, expected in [(10, 128, 28), (10, 108, 24), (50, 96, 74)]:
+    for side, trained, expected in [(24, 128, 32), (24, 108, 27), (100, 96, 74)]:
         cfg, widths = config(STOCK | {"INPUT.MIN_SIZE_TRAIN": (trained,)}), []
         detector = Detector.from_model(cfg, seeded_model(cfg), list("abc"), tile=True)
         monkeypatch.setattr(detector.backend, "detect", detect)
-        image = cv2.circle(np.zeros((200, 200, 3), np.uint8), (90, 110), radius, (255,) * 3, -1)
+        image = np.zeros((200, 200, 3), np.uint8)
+        image[60 : 60 + side, 40 : 40 + side] = 255
         assert len(detector(image)["instances"]) == 1
         assert widths[-1] == pytest.approx(expected, abs=1.5)
 
