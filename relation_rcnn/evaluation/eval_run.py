@@ -15,12 +15,13 @@ from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource, parse_overrides
 from ..checkpoints.provenance import open_datasets
 from ..checkpoints.settings import Settings, is_exported
+from ..checkpoints.user_modules import Imports, importing
 from ..data.named_splits import Datasets, Photos, Split
 from ..errors import InputError
 from ..inference.detector import Detector
 from ..inference.onnx_backend import OnnxBackend
 from ..modeling.crowds import crowd_limit
-from ..outputs.calls import command
+from ..outputs.calls import Names, command
 from ..outputs.console import some_of
 from ..outputs.earlier import Earlier
 from ..outputs.run_folder import claimed, earlier_run, holds_run
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 @command
+@importing
 def evaluate(
     *,
     weights: AnyPath | None = None,
@@ -41,7 +43,8 @@ def evaluate(
     output: AnyPath | None = None,
     config_file: ConfigSource | None = None,
     opts: Opts = (),
-    class_names: Sequence[str] | None = None,
+    imports: Imports = (),
+    class_names: Names | None = None,
     tile: int | bool | None = None,
     confidence_threshold: float | None = None,
     resume: bool = False,
@@ -56,7 +59,8 @@ def evaluate(
         output: the folder for the reports. Default: `eval` in the config's OUTPUT_DIR.
         config_file: a file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
-        class_names: for weights that carry none.
+        imports: your own modules, as `--import` takes them.
+        class_names: for weights that carry none: a list, "a,b,c" or a text file.
         tile: detect on tiles of this side, as `Detector` does. Default: as the checkpoint says.
         confidence_threshold: the lowest score that precision, recall and the pictures count. AP
             does not depend on it. Default: the one with the best F1 on the validation split.

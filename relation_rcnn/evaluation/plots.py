@@ -1,6 +1,8 @@
 """An evaluation's and a training run's pictures, as files of their own."""
 
 import json
+import logging
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,13 +10,17 @@ import cv2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from ..data import read_image
-from ..outputs.drawing import draw_boxes
+from ..outputs.console import some_of
+from ..outputs.drawing import DEFAULT_FONT, draw_boxes, font_for
 from ..outputs.panels import grid, thumbnail, title_bar
 from ..outputs.writing import atomic_write, write_image
 from .figures import Figures
 from .matching import IOU, Matches
+
+logger = logging.getLogger(__name__)
 
 MOST_CLASSES = 30  # drawn in one picture: those with the most objects
 SAMPLES, SAMPLE_SIDE = 9, 520
@@ -36,6 +42,9 @@ def write_pictures(
     shown = np.argsort([-row["hits"] - row["misses"] for row in classes], kind="stable")
     shown = shown[:MOST_CLASSES]
     names = [classes[index]["name"] for index in shown]
+    if unwritten := [name for name in names if not font_for(name)]:
+        message = "The pictures cannot spell %s: install a font that can, such as Noto Sans."
+        logger.warning(message, some_of(unwritten))
     places = {name: place for place, name in enumerate([*names, None])}
     matrix = np.zeros((len(places),) * 2, int)
     for pair in report["confusions"]:
@@ -90,7 +99,11 @@ def _axes(title: str, x_label: str, y_label: str, size: tuple[float, float] = (8
 def _save(axes: Axes, path: Path, note: str = "") -> None:
     axes.set_title(axes.get_title() + note)
     assert isinstance(axes.figure, Figure)
-    with atomic_write(path) as file:
+    for text in axes.figure.findobj(Text):
+        if (font := font_for(text.get_text())) not in (None, DEFAULT_FONT):
+            text.get_fontproperties().set_file(font)
+    with atomic_write(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         axes.figure.savefig(file, format="png", dpi=110, bbox_inches="tight")
 
 

@@ -19,9 +19,11 @@ from torch import nn
 from ..checkpoints.building import load_model
 from ..checkpoints.merging import ConfigSource
 from ..checkpoints.settings import Settings, is_exported
+from ..checkpoints.user_modules import Imports, importing
 from ..data.images import ImageLike, to_bgr
 from ..errors import InputError
 from ..outputs.box_masks import paste_if_small
+from ..outputs.calls import Names, listed
 from ..outputs.detections import draw_detections
 from .onnx_backend import OnnxBackend, exported_config
 from .read_ahead import ahead
@@ -50,6 +52,11 @@ def _raise(item: object, error: Exception) -> None:
     raise error
 
 
+def _check_threshold(threshold: float) -> None:
+    if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+        raise InputError(f"The threshold is {threshold!r}; use a number from 0 to 1.")
+
+
 class Detector:
     """Detects objects in images, as `DefaultPredictor` does.
 
@@ -58,7 +65,8 @@ class Detector:
             bundled model. A `CfgNode` may also stand here, as it does in `DefaultPredictor(cfg)`.
         config_file: a file or a `CfgNode`; needed only for a checkpoint that carries no config.
         opts: config overrides, as `["KEY", value, ...]`.
-        class_names: for a checkpoint that does not carry them.
+        imports: your own modules, as `--import` takes them.
+        class_names: for weights that carry none: a list, "a,b,c" or a text file.
         threshold: return every detection that scores this or more, and no other. Default: the
             config's own threshold and limit.
         tile: detect on tiles of this side, in the image's pixels. True takes the scale that the
@@ -76,16 +84,24 @@ class Detector:
     backend: TorchBackend | OnnxBackend
     overridden: Collection[str] = ()
 
+    @importing
     def __init__(
         self,
         weights: str | PathLike[str] | CfgNode | None = None,
         config_file: ConfigSource | None = None,
         *,
         opts: Sequence[Any] = (),
-        class_names: Sequence[str] | None = None,
+        imports: Imports = (),
+        class_names: Names | None = None,
         threshold: float | None = None,
         tile: int | bool | None = None,
     ) -> None:
+        for given in (weights, config_file):
+            if not isinstance(given, str | PathLike | CfgNode | None):
+                raise InputError(
+                    f"Detector takes the weights and a config first, not {given!r}. Name every "
+                    "other argument, as in threshold=0.5."
+                )
         if isinstance(weights, CfgNode):
             if config_file is not None:
                 raise InputError(
@@ -97,7 +113,7 @@ class Detector:
             self.backend = exported = OnnxBackend.from_file(weights)
             self.cfg = exported_config(weights, config_file, opts)
             self.cfg.merge_from_list([word for pair in exported.settings.items() for word in pair])
-            self.class_names = list(class_names or exported.class_names)
+            self.class_names = listed(class_names) or list(exported.class_names)
             if len(self.class_names) != len(exported.class_names):
                 raise InputError(f"{weights} has {len(exported.class_names)} classes to name.")
         else:
@@ -206,6 +222,7 @@ class Detector:
                 f"one with {tuple(found.image_size)}."
             )
         lowest = next(t for t in (threshold, self.threshold, DRAWN_THRESHOLD) if t is not None)
+        _check_threshold(lowest)
         picture = draw_detections(pixels, found[found.scores >= lowest].to("cpu"), self.class_names)
         return Image.fromarray(picture[..., ::-1]) if isinstance(image, Image.Image) else picture
 
@@ -228,8 +245,7 @@ class Detector:
         if self.tile and cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # a tile may be crowded too
             self.backend.keep_all(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
         if threshold is not None:
-            if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-                raise InputError(f"The threshold is {threshold!r}; use a number from 0 to 1.")
+            _check_threshold(threshold)
             self.backend.keep_all(threshold, self.overridden)
 
     @property

@@ -36,7 +36,8 @@ class PreLabels(NewDataset):
     ) -> None:
         super().__init__(folder, format, [name for name in class_names if not kept or name in kept])
         self._class_names, self._frame_step = class_names, frame_step
-        self._stems = dict(zip(sources, distinct_stems([source.path for source in sources])))
+        stems = distinct_stems([source.path for source in sources], self._writer.RESERVED)
+        self._stems = dict(zip(sources, stems))
 
     def label(
         self, source: Source, image: np.ndarray, found: Instances, frame: int | None = None

@@ -6,7 +6,7 @@ from detectron2.modeling import PanopticFPN
 from detectron2.modeling.meta_arch.panoptic_fpn import combine_semantic_and_instance_outputs
 from detectron2.modeling.postprocessing import detector_postprocess, sem_seg_postprocess
 from detectron2.structures import Instances
-from torch import nn
+from torch import Tensor, nn
 
 from ..outputs.box_masks import BoxMasks
 
@@ -29,10 +29,19 @@ def rescaled(found: Instances, height: int, width: int) -> Instances:
     return found
 
 
+def in_float32(output: Output) -> Output:
+    """The output with no tensor in half precision, in which stock heads give their scores."""
+    for fields in (output, output["instances"].get_fields()):
+        for name, value in fields.items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                fields[name] = value.float()
+    return output
+
+
 def segment(output: Output, model: PanopticFPN) -> None:
     """Make Panoptic FPN's `sem_seg` and `panoptic_seg` for the final `instances`, at their size."""
     found, logits = output["instances"], output["sem_seg"]
-    logits = sem_seg_postprocess(logits.float(), logits.shape[1:], *found.image_size)
+    logits = sem_seg_postprocess(logits, logits.shape[1:], *found.image_size)
     output["sem_seg"] = logits
     output["panoptic_seg"] = combine_semantic_and_instance_outputs(
         found,

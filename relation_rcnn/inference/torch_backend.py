@@ -22,7 +22,7 @@ from ..modeling.crowds import limits_of, lower_threshold, under
 from ..speed import accelerate, autocast, choose_precision, fuse
 from .headroom import Headroom
 from .overflow import NotFinite, watch_for_overflow
-from .rescaling import Output, defer_masks, rescaled
+from .rescaling import Output, defer_masks, in_float32, rescaled
 from .resizing import input_size
 
 Result = TypeVar("Result")
@@ -127,11 +127,11 @@ class TorchBackend:
     def _run_batch(self, batch: list[dict[str, Any]]) -> list[Output]:
         def detect(model: GeneralizedRCNN) -> list[Output]:
             if not self._defers_masks:
-                return model(batch)
+                return list(map(in_float32, model(batch)))
             outputs = model([{"image": item["image"]} for item in batch])
             for output, item in zip(outputs, batch):
                 output["instances"] = rescaled(output["instances"], item["height"], item["width"])
-            return outputs
+            return list(map(in_float32, outputs))
 
         if len(batch) == 1:
             return self.call(detect)

@@ -31,7 +31,7 @@ def photos(tmp_path_factory):
         "dataset/0.JPG": ("dataset_0.jpg", person),
         "photo 1.bmp": ("photo 1.png", cat[:, ::-1]),
         "deep.png": ("deep.png", person.astype(np.uint16) * 16),
-        "classes.png": ("classes-2.png", np.zeros_like(cat)),
+        "classes.png": ("classes.png", np.zeros_like(cat)),
         "#turned.jpg": ("_turned.jpg", np.rot90(cat)),
     }
     for name, (_, pixels) in files.items():
@@ -56,11 +56,13 @@ def contents(folder):
 @pytest.mark.parametrize("format", FORMATS)
 def test_labels_read_back_as_the_detections(photos, tmp_path, format):
     root, names = photos
+    blank = "classes-2.png" if format == "yolo" else "classes.png"  # beside a classes.txt
+    names = names | {str(root / "classes.png"): blank}
     assert run("predict", root, "--output", tmp_path, "--save-labels", format, QUICK) == 0
     dataset, records = read_back(tmp_path / "dataset")
     assert dataset.format == format and sorted(records) == sorted(names.values())
     detections = json.loads((tmp_path / "detections.json").read_text())
-    assert len(detections) >= 4 and not records["classes-2.png"]["annotations"]
+    assert len(detections) >= 4 and not records[blank]["annotations"]
     for file, name in names.items():
         found, labels = [d for d in detections if d["file_name"] == file], records[name]
         for detection, label in zip(found, labels["annotations"], strict=True):

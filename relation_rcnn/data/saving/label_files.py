@@ -11,6 +11,7 @@ import yaml
 from ...outputs.writing import naming
 from .. import masks
 from ..dataset import Box
+from ..formats.yolo_config import NAME_LISTS
 from ..keypoints import PERSON_KEYPOINTS
 from .outlines import joined
 
@@ -21,10 +22,12 @@ class LabelWriter:
     Attributes:
         IMAGES: the folder for the images.
         HOLDS: the fields of a `Box` that the format has, beside its class and its rectangle.
+        RESERVED: the names that no image may have, as its labels would pass for another file.
     """
 
     IMAGES: str
     HOLDS: tuple[str, ...] = ()
+    RESERVED: tuple[str, ...] = ()
 
     def __init__(self, root: Path, classes: list[str]) -> None:
         self.root, self.classes = root, classes
@@ -96,6 +99,7 @@ class YoloWriter(LabelWriter):
     """CVAT's "Ultralytics YOLO". Its folder `train` is what Label Studio's converter takes."""
 
     IMAGES, HOLDS = "train/images", ("segmentation",)
+    RESERVED = tuple(name.removesuffix(".txt") for name in NAME_LISTS if name.endswith(".txt"))
 
     def add(self, image: Path, width: int, height: int, boxes: list[Box]) -> None:
         lines = []

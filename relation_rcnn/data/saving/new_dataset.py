@@ -16,8 +16,7 @@ import numpy as np
 from ...errors import InputError
 from ...outputs.writing import encode_image, naming, numbered
 from ..dataset import Box
-from ..formats.tree import fold, stem
-from ..formats.yolo_config import NAME_LISTS
+from ..formats.tree import fold
 from ..images import is_plain
 from ..parsing import class_name
 from .label_files import WRITERS
@@ -102,10 +101,14 @@ class NewDataset:
         shutil.rmtree(self._partial, ignore_errors=True)
 
 
-def distinct_stems(paths: Sequence[Path]) -> list[str]:
-    """A name for each file, for one flat folder. Files that share one get their folder's too."""
+def distinct_stems(paths: Sequence[Path], reserved: Sequence[str] = ()) -> list[str]:
+    """A name for each file, for one flat folder. Files that share one get their folder's too.
+
+    Args:
+        reserved: the names that none may have, in lower case.
+    """
     counts = Counter(fold(path.stem) for path in paths)
-    taken = {stem(name) for name in NAME_LISTS if name.endswith(".txt")}
+    taken = set(reserved)
     stems = []
     untried: dict[str, Iterator[Path]] = {}  # so that many files of one name take linear time
     for path in paths:
