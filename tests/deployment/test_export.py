@@ -30,7 +30,8 @@ def test_the_file_is_standard_and_describes_itself(exported, detector):
 
 
 IMAGES = {
-    "photo": lambda: photo("cat"),
+    # At the test size: one grey level of rounding would choose between two boxes of this cat.
+    "photo": lambda: cv2.resize(photo("cat"), (624, 416)),
     "empty": lambda: np.full((200, 300, 3), 127, np.uint8),
     "small": lambda: cv2.resize(photo(), (24, 20), interpolation=cv2.INTER_AREA),
     "wide": lambda: np.hstack([photo()] * 6),
