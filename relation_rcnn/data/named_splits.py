@@ -135,7 +135,10 @@ class Datasets:
         if not splits and self._root and len(self._root.splits) == 1:
             splits = self.test(*self._root.splits)
         if not splits:
-            raise InputError("No data to score on: pass --data DIR, and --split if it has no val.")
+            raise InputError(
+                "No data to score on: pass --data DIR, and --split if it has no val. For a dataset "
+                "that your own module registers, name that with --import, or imports= in Python."
+            )
         return splits
 
     def _untrained_part(self, dataset: Dataset) -> Split:
@@ -195,7 +198,8 @@ class Datasets:
             return _split_of(dataset, next(iter(dataset.splits)))
         raise InputError(
             f"The dataset {name!r} is neither registered nor a COCO JSON file. If your own code "
-            "registers it, name that module with --import. For a dataset's folder, pass --data."
+            "registers it, name that module with --import, or imports= in Python. For a dataset's "
+            "folder, pass --data."
         )
 
     def _load(self, path: str) -> Dataset:

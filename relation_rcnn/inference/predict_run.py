@@ -18,10 +18,11 @@ from detectron2.structures import Instances
 
 from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
+from ..checkpoints.user_modules import Imports, importing
 from ..data.named_splits import respelled
 from ..errors import InputError
 from ..outputs.box_masks import coco_records
-from ..outputs.calls import command
+from ..outputs.calls import Names, command, listed
 from ..outputs.console import progress, some_of
 from ..outputs.destinations import DATASET, Destinations
 from ..outputs.video_writing import CODECS, VideoWriter
@@ -55,6 +56,7 @@ class PredictionFiles:
 
 
 @command
+@importing
 def predict(
     inputs: AnyPath | int | Iterable[AnyPath | int] = (),
     *,
@@ -62,9 +64,10 @@ def predict(
     output: AnyPath = "output/predict",
     config_file: ConfigSource | None = None,
     opts: Opts = (),
-    class_names: Sequence[str] | None = None,
+    imports: Imports = (),
+    class_names: Names | None = None,
     confidence_threshold: float = 0.5,
-    classes: Sequence[str] = (),
+    classes: Names = (),
     tile: int | bool | None = None,
     save_labels: str | None = None,
     frame_step: int = 1,
@@ -76,10 +79,10 @@ def predict(
 
     Args:
         inputs: one or several images, globs, folders, videos or cameras' numbers.
-        weights, config_file, opts, class_names, tile: as for `Detector`.
+        weights, config_file, opts, imports, class_names, tile: as for `Detector`.
         output: a folder, or a file name for a single input.
         confidence_threshold: the lowest final score to keep.
-        classes: the names of those to keep, if not all.
+        classes: those to keep, if not all, in any form that `class_names` takes.
         save_labels: "coco", "yolo" or "voc", to write a dataset in `output`/dataset.
         frame_step: the dataset takes every Nth frame of a video.
         show_relations: also draw what each detection attended to.
@@ -113,7 +116,7 @@ def predict(
         sources,
         Path(output),
         threshold=confidence_threshold,
-        classes=[classes] if isinstance(classes, str) else classes,
+        classes=listed(classes),
         show_relations=show_relations,
         compare=compare,
         save_labels=save_labels,
