@@ -12,7 +12,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultPredictor
 from support import assert_same_detections, results_in, run, write_shapes
 
-from relation_rcnn import Detector
+from relation_rcnn import Detector, evaluate
 
 PROJECT = """
 import json
@@ -170,6 +170,15 @@ def test_a_stock_trained_project_is_upgraded_scored_run_and_exported(project, ca
     pixels = cv2.imread(image)
     in_onnx = Detector("model.onnx")(pixels)["instances"]
     assert_same_detections(in_onnx, in_torch(pixels)["instances"].to("cpu"), 0.01)
+
+    # A model that keeps the refiner, but not the learned NMS, exports too.
+    plain = ["MODEL.POSTPROCESSOR.NAME", "NMS", "MODEL.PRECISION", "float32"]
+    assert run("export", *upgraded, "--output", "plain.onnx", *plain) == 0
+    in_torch = Detector("upgraded/model_final.pth", opts=plain)(pixels)["instances"]
+    assert_same_detections(Detector("plain.onnx")(pixels)["instances"], in_torch, 0.01)
+
+    scores = evaluate(weights="upgraded/model_final.pth", imports="toy_project")
+    assert scores["bbox"]["AP"] == results_in(project / "scored")["bbox"]["AP"]
 
     # In Python, the project's own CfgNode gives what Detectron2's predictor does.
     sys.modules["toy_project"].add_toy_config(cfg := get_cfg())

@@ -4,16 +4,18 @@ import json
 import logging
 import multiprocessing
 import random
+import shutil
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PHOTOS, SMALL_INPUT, photo, results_in
+from support import PHOTOS, SMALL_INPUT, config, photo, results_in, seeded_model
 
 import relation_rcnn
 from relation_rcnn import InputError
+from relation_rcnn.inference.sources import find_sources
 
 SHORT = SMALL_INPUT | {"SOLVER.MAX_ITER": 2, "MODEL.REFINER.ENABLED": False, "MODEL.DEVICE": "cpu"}
 
@@ -89,3 +91,58 @@ def test_the_callers_logging_takes_the_place_of_printing(tmp_path, capsys, caplo
             relation_rcnn.train(output=tmp_path, resume=True)
         assert ("Nothing to resume" in caplog.text) == logged
         assert not capsys.readouterr().out
+
+
+def test_names_are_given_as_the_flags_take_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cfg = config()
+    torch.save({"model": seeded_model(cfg).state_dict()}, "stock.pth")
+    names, file = ["red box", "disc", "魚"], tmp_path / "names.txt"
+    file.write_text("red box\r\ndisc\n\n魚\n", encoding="utf-8-sig")
+    for given in ("red box, disc,魚", "names.txt", file, names):
+        assert relation_rcnn.Detector("stock.pth", cfg, class_names=given).class_names == names
+    with pytest.raises(InputError, match=r"gone\.txt"):
+        relation_rcnn.Detector("stock.pth", cfg, class_names="gone.txt")
+    model = {"weights": "stock.pth", "config_file": cfg, "class_names": file}
+    for classes, kept in ((file, names), ("disc,魚", names[1:])):
+        wrote = relation_rcnn.predict(
+            PHOTOS / "cat.jpg", **model, classes=classes, confidence_threshold=0
+        )
+        found = json.loads(wrote.detections.read_bytes())
+        assert {each["class_name"] for each in found} == set(kept)
+
+
+def test_a_misplaced_or_impossible_threshold_is_refused(detector):
+    with pytest.raises(InputError, match="threshold=0.5"):
+        relation_rcnn.Detector(None, 0.5)
+    image = photo()[:64, :64]
+    with pytest.raises(InputError, match="from 0 to 1"):
+        detector.draw(image, detector(image), threshold=50)
+
+
+def test_a_glob_may_start_in_a_folder_with_brackets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("my data [v1]/images", "my data v/images"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.jpg").touch()
+    for pattern in ("my data [v1]/images/*.jpg", f"{tmp_path}/my data [v1]/**/[ab].jpg"):
+        (found,) = find_sources([pattern], tmp_path / "output")
+        assert found.path.absolute() == tmp_path / "my data [v1]/images/a.jpg"
+
+
+def test_training_names_the_starting_weights_that_saw_its_validation_images(
+    trained, shapes, tmp_path, capsys
+):
+    """Its class names also test the plots' fonts."""
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for name, other in (("train", "was_train"), ("val", "train"), ("was_train", "val")):
+        (data / name).rename(data / other)
+    for labels in data.rglob("*.json"):
+        labels.write_text(labels.read_text().replace("disc", r"\u9b5a"))
+    weights = trained / "model_final.pth"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        relation_rcnn.train(data=data, weights=weights, output=tmp_path / "run", opts=SHORT)
+    said = f"The starting weights, {weights}, were already trained on images in data/val."
+    assert said in capsys.readouterr().out
+    assert (tmp_path / "run/confusion_matrix.png").is_file()

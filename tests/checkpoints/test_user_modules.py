@@ -2,11 +2,13 @@
 
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support import FPN, PHOTOS, config, run
 
+import relation_rcnn
 from relation_rcnn import InputError
 from relation_rcnn.checkpoints.format import write_checkpoint
 from relation_rcnn.checkpoints.settings import Settings
@@ -111,3 +113,18 @@ def test_a_module_that_cannot_be_imported_is_named(tmp_path, name, message):
 def test_a_key_in_the_users_own_section_is_no_input_file():
     words = ["IMG_1.JPG", "--output", "RUN.A", "MINE.WIDTH", "4"]
     assert split_overrides(words) == (words[:3], words[3:])
+
+
+@pytest.mark.parametrize("name", ["Detector", "predict", "evaluate", "train", "upgrade", "export"])
+def test_in_python_a_keyword_takes_the_flags_place(name):
+    """With the user's key known, each call gets as far as the weights."""
+    keywords = {"config_file": "own.yaml", "weights": "missing.pth"}
+    keywords |= {"inputs": PHOTOS / "cat.jpg"} if name == "predict" else {}
+    with pytest.raises(InputError, match="MINE.WIDTH in own.yaml.*imports="):
+        getattr(relation_rcnn, name)(**keywords)
+    with imported("my_keys"):
+        module = sys.modules["my_keys"]
+    for imports in ("my_data,my_keys", ["my_keys.py"], Path("code/my_package"), module):
+        with pytest.raises(InputError, match="missing.pth"):
+            getattr(relation_rcnn, name)(**keywords, imports=imports)
+    assert not imported_names()

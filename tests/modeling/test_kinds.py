@@ -5,6 +5,7 @@ import re
 from functools import partial
 
 import cv2
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,7 @@ from support import (
 )
 from torch import nn
 
-from relation_rcnn import Detector, InputError
+from relation_rcnn import Detector, InputError, export
 from relation_rcnn.checkpoints.settings import default_config
 from relation_rcnn.modeling import NMS
 
@@ -389,3 +390,47 @@ def test_lazy_heads_follow_their_box_predictor():
     heads.postprocessor = {"_target_": NMS, "detections_per_image": 100}
     greedy = instantiate(heads).postprocessor
     assert (greedy.iou_threshold, greedy.detections_per_image) == (0.3, 100)
+
+
+@pytest.mark.parametrize("kind", ["Faster R-CNN", "Cascade R-CNN", "C4"])
+def test_a_stock_model_exports_with_its_own_nms_as_the_refusal_advises(kind, tmp_path):
+    project = Project(kind, tmp_path, {"TEST.DETECTIONS_PER_IMAGE": 100})
+    model = {"weights": project.weights, "config_file": project.cfg, "output": tmp_path / "m.onnx"}
+    with pytest.raises(InputError) as refusal:
+        export(**model)
+    file = export(**model, opts=re.search(r"set (\S+) (\w+)", str(refusal.value)).groups())
+    assert_same_detections(
+        Detector(file)(project.image)["instances"], project.detect()["instances"]
+    )
+
+
+def test_nms_that_was_traced_on_no_boxes_takes_any_number(tmp_path, monkeypatch):
+    """The graph is traced on a flat image, in which nothing passes the threshold."""
+    project = Project("Faster R-CNN", tmp_path, {"MODEL.ROI_HEADS.NAME": "RelationROIHeads"})
+    grey = np.full((96, 96, 3), (104, 116, 124), np.uint8)
+    best = Detector(project.weights, project.cfg)(grey)["instances"].scores.max().item()
+    strict = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": best + 0.02}
+    monkeypatch.setattr("relation_rcnn.deployment.export_run.read_image", lambda _: grey)
+    assert project.run("export", strict, output=tmp_path / "m.onnx") == 0
+    empty, found = (o["instances"] for o in Detector(tmp_path / "m.onnx")([grey, project.image]))
+    assert len(empty) == 0
+    assert_same_detections(found, project.detect(strict)["instances"])
+
+
+@pytest.mark.parametrize("kind", ["Keypoint R-CNN", "PointRend", "Panoptic FPN", "RetinaNet"])
+def test_half_precision_gives_float32(kind, tmp_path):
+    output = Project(kind, tmp_path).detect({"MODEL.PRECISION": "bfloat16"})
+    found = output["instances"]
+    values = [*output.values(), *found.get_fields().values(), found.pred_boxes.tensor]
+    floats = [v for v in values if torch.is_tensor(v) and v.is_floating_point()]
+    assert len(found) and {value.dtype for value in floats} == {torch.float32}
+
+
+def test_a_head_of_one_odd_layer_takes_the_line_that_the_docs_give(tmp_path):
+    head = {"MODEL.ROI_BOX_HEAD.NUM_FC": 1, "MODEL.ROI_BOX_HEAD.FC_DIM": 40}
+    project = Project("Faster R-CNN", tmp_path, head)
+    lines = five_lines(project.kind) | {"MODEL.POSTPROCESSOR.NAME": "NMS"}
+    with pytest.raises(InputError, match=r"such as \(1,\)"):
+        project.detect(lines)
+    lines |= {"MODEL.RELATION.NUM_MODULES": [1], "MODEL.RELATION.NUM_RELATIONS": 8}
+    assert_same_detections(project.detect(lines)["instances"], project.detect()["instances"])
