@@ -46,6 +46,8 @@ def main() -> None:
     header("Scores", "Detections", "Mean score", "Share that is right")
     for low, high in RANGES:
         chosen = (scores > low) & (scores <= high)
+        if not chosen.any():
+            continue
         means = (f"{values[chosen].mean():.2f}" for values in (scores, right))
         row(f"{low} to {high}", int(chosen.sum()), *means)
 

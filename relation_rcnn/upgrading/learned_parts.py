@@ -13,7 +13,7 @@ from ..evaluation.evaluator import Results, box_ap, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
 from .frozen_detector import FrozenDetector, View, random_views
-from .nms_fitting import fit_learned_nms
+from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
 
@@ -97,7 +97,7 @@ class PartFitter:
             self._refiner = refiner
 
     def fit_learned_nms(self, start: LearnedNMS | None = None) -> None:
-        """Fit a copy of `start` behind the refiner. Keep it, or else `start`, if it gains.
+        """Fit a copy of `start` behind the refiner. Keep it if it gains, or else calibrate `start`.
 
         By default `start` is the model's own learned NMS, or the portable one if it has none.
         """
@@ -108,11 +108,20 @@ class PartFitter:
         refiner = self._refiner
         self.detector.use_refiner(refiner)
         cache = self.detector.cache(self._views(NMS_VIEWS), "Detecting")
-        fitted = fit_learned_nms(start, list(without_classes(cache, self._unlabelled)), self.steps)
+        cache = list(without_classes(cache, self._unlabelled))
+        if self._offer(
+            "fitted", refiner, self._calibrated(fit_learned_nms(start, cache, self.steps))
+        ):
+            return
+        stays = start is self.parts.postprocessor
+        if self.parts.kept or not stays:  # behind a new refiner, its old calibration is wrong
+            unfitted = self._calibrated(with_rivals(start, cache))
+            self._offer("unfitted", refiner, unfitted, to_beat="before" if stays else "after")
+
+    def _calibrated(self, postprocessor: LearnedNMS) -> LearnedNMS:
         if self.validate:
-            self.validate.calibrate(refiner, fitted)
-        if not self._offer("fitted", refiner, fitted) and start is not self.parts.postprocessor:
-            self._offer("unfitted", refiner, start)
+            self.validate.calibrate(self._refiner, postprocessor)
+        return postprocessor
 
     def _gains_under_soft_nms(self, refiner: BoxRefiner) -> bool:
         assert self.validate is not None
@@ -123,12 +132,18 @@ class PartFitter:
         count = min(max(round(share * self.steps), 1), MAX_VIEWS_OF_AN_IMAGE * len(self.records))
         return random_views(self.records, count, self.cfg)
 
-    def _offer(self, name: str, refiner: BoxRefiner | None, postprocessor: PostProcessor) -> bool:
-        """Keep these if box AP rises, and at the model's own threshold no task's AP falls."""
+    def _offer(
+        self,
+        name: str,
+        refiner: BoxRefiner | None,
+        postprocessor: PostProcessor,
+        to_beat: str = "after",
+    ) -> bool:
+        """Keep these if box AP beats `to_beat`, and at the model's threshold no task loses AP."""
         parts = self.parts
         if self.validate:
             found = parts.results[name] = self.validate(refiner, postprocessor)
-            if box_ap(found) <= box_ap(parts.results["after"]):
+            if box_ap(found) <= box_ap(parts.results[to_beat]):
                 return False
             as_it_runs = self.validate(refiner, postprocessor, None)
             if any(as_it_runs[task]["AP"] < given["AP"] for task, given in self._as_given.items()):
@@ -148,7 +163,7 @@ def log_choice(parts: Parts) -> None:
     titles = {
         "refiner": "the refiner",
         "fitted": "the fitted learned NMS",
-        "unfitted": "the portable learned NMS",
+        "unfitted": "the learned NMS, only calibrated",
     }
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"

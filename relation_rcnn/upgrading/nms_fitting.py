@@ -13,14 +13,21 @@ from .frozen_detector import CachedPredictions
 from .optimizer import ScheduledAdamW
 
 
+def with_rivals(start: LearnedNMS, cache: list[CachedPredictions]) -> LearnedNMS:
+    """A copy of `start` in which one object's classes are rivals, if the labels allow that."""
+    copied = copy.deepcopy(start)
+    if isinstance(copied.network, OverlapNetwork):
+        labels = [(image.target.gt_boxes.tensor, image.target.gt_classes) for image in cache]
+        copied.network.rivals.begin_fitting(labels)
+    return copied
+
+
 def fit_learned_nms(start: LearnedNMS, cache: list[CachedPredictions], steps: int) -> LearnedNMS:
     """A fitted copy of `start`. The default network's appearance layer is left as it is."""
-    fitted = copy.deepcopy(start)
+    fitted = with_rivals(start, cache)
     network, frozen = fitted.network, set()
-    if isinstance(network, OverlapNetwork):
-        frozen = set(network.appearance.parameters()) if network.appearance else set()
-        labels = [(image.target.gt_boxes.tensor, image.target.gt_classes) for image in cache]
-        network.rivals.begin_fitting(labels)
+    if isinstance(network, OverlapNetwork) and network.appearance:
+        frozen = set(network.appearance.parameters())
     fit_parameters(fitted, [p for p in fitted.parameters() if p not in frozen], cache, steps)
     return fitted
 

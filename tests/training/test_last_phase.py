@@ -1,11 +1,15 @@
 """`train` ends by fitting the refiner and the learned NMS to the finished detector."""
 
+import copy
+
 import torch
 from support import SMALL_INPUT, results_in, run
 
 from relation_rcnn.training import trainer
+from relation_rcnn.upgrading import learned_parts
 
 FITTED = "roi_heads.refiner.fitted"
+NMS = "roi_heads.postprocessor."
 
 
 def load(path):
@@ -24,6 +28,13 @@ def test_a_run_stopped_in_its_last_phase_resumes_there(shapes, tmp_path, monkeyp
     before = load(tmp_path / "model_final.pth")
     assert not before["model"][FITTED]
 
+    def useless_fit(start, *args):
+        fitted = copy.deepcopy(start)
+        fitted.network.classifier.weight.data.neg_()  # duplicates now outrank the best box
+        fitted.network.decay_scale.data.neg_()
+        return fitted
+
+    monkeypatch.setattr(learned_parts, "fit_learned_nms", useless_fit)
     assert run("train", "--output", tmp_path, "--resume") == 0
     after = load(tmp_path / "model_final.pth")
     assert after["model"][FITTED] and load(tmp_path / "model_best.pth")["model"][FITTED]
@@ -31,3 +42,9 @@ def test_a_run_stopped_in_its_last_phase_resumes_there(shapes, tmp_path, monkeyp
     assert results_in(tmp_path)["bbox"]["AP"] > before["trainer"]["hooks"]["Validation"]["best"] + 3
     for name, value in before["model"].items():
         assert ".refiner." in name or ".postprocessor." in name or value.equal(after["model"][name])
+
+    # The learned NMS whose fit did not gain is still calibrated, and its classes are rivals.
+    old, new = (weights["model"] for weights in (before, after))
+    assert new[NMS + "network.classifier.weight"].equal(old[NMS + "network.classifier.weight"])
+    assert not new[NMS + "calibration"].equal(old[NMS + "calibration"])
+    assert new[NMS + "network.rivals.exclusive"]
