@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -80,3 +81,13 @@ def kernels(request, monkeypatch):
     monkeypatch.setattr("relation_rcnn.kernels.onednn.AVX512", request.param == "AVX-512")
     monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_CHANNELS", 8)  # test models are narrow
     monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_PIXELS", 50)
+
+
+@pytest.fixture(autouse=True)
+def detectron2_logger():
+    """Detectron2's `default_setup` takes its logger over for the whole process. Undo that."""
+    logger = logging.getLogger("detectron2")
+    before = logger.level, logger.propagate, logger.handlers[:]
+    yield
+    logger.setLevel(before[0])
+    logger.propagate, logger.handlers = before[1:]

@@ -12,7 +12,7 @@ PACKAGE = ROOT / "relation_rcnn"
 # Each may import only those after it. CONTRIBUTING.md draws the same order.
 ORDER = (
     "__main__ cli training upgrading deployment evaluation inference checkpoints speed config "
-    "modeling layers kernels data outputs paths seeding errors"
+    "modeling layers kernels data outputs name_lists paths seeding errors"
 )
 MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 

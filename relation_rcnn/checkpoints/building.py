@@ -8,7 +8,7 @@ from detectron2.modeling import GeneralizedRCNN, build_model
 
 from ..errors import InputError
 from ..modeling.guard import check_built
-from ..outputs.calls import Names, listed
+from ..name_lists import Names, listed
 from .settings import Settings
 from .weights import load_for_inference
 

@@ -14,11 +14,13 @@ from functools import partial, wraps
 from importlib import import_module, invalidate_caches
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from ..errors import InputError
-from ..outputs.calls import Parameters, Result, comma_separated
+from ..name_lists import comma_separated
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Module = str | os.PathLike[str] | ModuleType
 Imports = Module | Sequence[Module]
 

@@ -12,7 +12,7 @@ from .. import MISSING_DETECTRON2
 from ..checkpoints.user_modules import imported
 from ..data import FORMATS
 from ..errors import DETECTRON2_WARNINGS, InputError, Interrupted
-from ..outputs.calls import listed
+from ..name_lists import listed
 from .tuning import tune_process
 
 CONFIG_KEY = re.compile(

@@ -3,7 +3,7 @@
 import argparse
 
 from ..data.saving import WRITERS
-from ..outputs.calls import listed
+from ..name_lists import listed
 from .common import add_class_names_argument, class_names
 
 

@@ -32,7 +32,8 @@ from ..inference.overflow import watch_for_overflow
 from ..modeling import RelationROIHeads
 from ..modeling.crowds import limits_of, room_for
 from ..modeling.guard import require_rcnn
-from ..outputs.calls import Names, command
+from ..name_lists import Names
+from ..outputs.calls import command
 from ..outputs.earlier import Earlier
 from ..outputs.writing import partial_file
 from ..paths import SAMPLE_IMAGE

@@ -21,7 +21,8 @@ from ..errors import InputError
 from ..inference.detector import Detector
 from ..inference.onnx_backend import OnnxBackend
 from ..modeling.crowds import crowd_limit
-from ..outputs.calls import Names, command
+from ..name_lists import Names
+from ..outputs.calls import command
 from ..outputs.console import some_of
 from ..outputs.earlier import Earlier
 from ..outputs.run_folder import claimed, earlier_run, holds_run

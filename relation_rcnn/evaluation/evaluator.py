@@ -185,12 +185,15 @@ def box_ap(results: Results) -> float:
 
 def summary(results: Results) -> str:
     """Each task's AP, AP50 and AP75 on one line."""
-    keys = "AP", "AP50", "AP75"
-    return "; ".join(
-        f"{task} " + ", ".join(f"{key} {values[key]:.1f}" for key in keys if key in values)
-        for task, values in results.items()
-        if isinstance(values, dict)
-    )
+
+    def scores(values: dict[str, float]) -> str:
+        if math.isnan(values.get("AP", 0.0)):
+            return "has no AP, for lack of objects or detections"
+        keys = (key for key in ("AP", "AP50", "AP75") if key in values)
+        return ", ".join(f"{key} {values[key]:.1f}" for key in keys)
+
+    tasks = ((task, values) for task, values in results.items() if isinstance(values, dict))
+    return "; ".join(f"{task} {scores(values)}" for task, values in tasks)
 
 
 def has_compiled_evaluator() -> bool:

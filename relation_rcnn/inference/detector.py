@@ -22,8 +22,8 @@ from ..checkpoints.settings import Settings, is_exported
 from ..checkpoints.user_modules import Imports, importing
 from ..data.images import ImageLike, to_bgr
 from ..errors import InputError
+from ..name_lists import Names, listed
 from ..outputs.box_masks import paste_if_small
-from ..outputs.calls import Names, listed
 from ..outputs.detections import draw_detections
 from .onnx_backend import OnnxBackend, exported_config
 from .read_ahead import ahead

@@ -21,8 +21,9 @@ from ..checkpoints.merging import ConfigSource
 from ..checkpoints.user_modules import Imports, importing
 from ..data.named_splits import respelled
 from ..errors import InputError
+from ..name_lists import Names, listed
 from ..outputs.box_masks import coco_records
-from ..outputs.calls import Names, command, listed
+from ..outputs.calls import command
 from ..outputs.console import progress, some_of
 from ..outputs.destinations import DATASET, Destinations
 from ..outputs.video_writing import CODECS, VideoWriter

@@ -4,10 +4,9 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from ..errors import DETECTRON2_WARNINGS, InputError
@@ -15,7 +14,6 @@ from .console import messages
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Names = Sequence[str] | os.PathLike[str]  # as `listed` takes them
 
 PATHS = ("data", "output", "weights", "config_file")
 WRONG_PATH = (
@@ -51,28 +49,6 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
                 raise InputError(f"{error.filename}: {error.strerror}") from error
 
     return call
-
-
-def listed(names: Names | None) -> list[str]:
-    """Class names from a list, from "a,b,c", or from a text file with one name a line.
-
-    Text is a file's name if it ends in .txt or .names. The names in a list are taken as they are.
-    """
-    if not isinstance(names, str | os.PathLike):
-        return list(names or ())
-    if isinstance(names, str) and not names.lower().endswith((".txt", ".names")):
-        return comma_separated(names)
-    try:
-        lines = Path(os.path.expanduser(names)).read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{names} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{names}: {error.strerror}") from None
-    return [line.strip() for line in lines if line.strip()]
-
-
-def comma_separated(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
 
 
 @contextmanager

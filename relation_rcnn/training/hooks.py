@@ -86,9 +86,7 @@ class Validation(HookBase):
         results = []
         for split, evaluator in self.evaluators:
             results.append(score_detector(evaluator, detector, split))
-            has_ap = not math.isnan(results[-1].get("bbox", {}).get("AP", 0))
-            text = summary(results[-1]) if has_ap else "no AP, for lack of objects or detections"
-            logger.info("%s, %s: %s", title, split.label, text)
+            logger.info("%s, %s: %s", title, split.label, summary(results[-1]))
         return results[0]
 
 

@@ -15,7 +15,8 @@ from ..errors import InputError
 from ..evaluation.eval_run import names_for
 from ..evaluation.evaluator import summary
 from ..modeling import LearnedNMS, SoftNMS
-from ..outputs.calls import Names, command
+from ..name_lists import Names
+from ..outputs.calls import command
 from ..outputs.run_folder import Run, claimed, refuse_earlier_run
 from ..outputs.writing import write_json
 from ..seeding import seeded
