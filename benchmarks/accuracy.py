@@ -1,6 +1,6 @@
 """Remake the accuracy tables and their plot: python -m benchmarks.accuracy --data DIR
 
-It trains what is missing, which takes about two hours on two CPU cores, and resumes.
+It trains what is missing, which takes about 90 minutes on two CPU cores, and resumes.
 """
 
 import json
