@@ -1,6 +1,6 @@
 """Whole commands with default settings, start-up included: python -m benchmarks.commands --data DIR
 
-DIR is the dataset to train on. It takes up to half an hour on two cores.
+DIR is the dataset to train on. It takes 12 minutes on two cores with bfloat16.
 """
 
 import argparse
