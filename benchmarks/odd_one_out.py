@@ -6,7 +6,6 @@ Each head is fine-tuned from the bundled model, as `train` does by default.
 """
 
 import argparse
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -113,9 +112,9 @@ def main() -> None:
     tune_process()
     data, results = write_dataset(output / "data", {"train": 400, "val": 100}), {}
     for index, (title, head) in enumerate(HEADS.items()):
-        run = output / str(index)
-        train(data=data, output=run, config_file=TINY, opts=RECIPE | head, resume=True)
-        results[title] = json.loads((run / "results.json").read_text())["bbox"]
+        folder = output / str(index)
+        run = train(data=data, output=folder, config_file=TINY, opts=RECIPE | head, resume=True)
+        results[title] = run.results["bbox"]
     header("Box head", "AP50", "AP")
     for title, result in results.items():
         row(title, f"{result['AP50']:.1f}", f"{result['AP']:.1f}")

@@ -3,14 +3,11 @@
 The model zoo is not needed. The ResNet-50 is that of facebook/detr-resnet-50, from huggingface.co.
 """
 
-from relation_rcnn.outputs.console import messages
-
 from .detectors import parse_arguments
 
 
 def main() -> None:
-    with messages():
-        print(parse_arguments(__doc__).checkpoint("voc5", "r50+upgrade"))
+    print(parse_arguments(__doc__).checkpoint("voc5", "r50+upgrade"))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> 
     fitter.fit_refiner()
     heads, parts = model.roi_heads, fitter.parts
     if isinstance(heads.postprocessor, LearnedNMS):
-        fitter.fit_learned_nms(heads.postprocessor)
+        fitter.fit_learned_nms()
     assert parts.refiner is not None
     heads.refiner.load_state_dict(parts.refiner.state_dict())
     heads.postprocessor.load_state_dict(parts.postprocessor.state_dict())

@@ -96,22 +96,20 @@ class PartFitter:
         if kept or self._gains_under_soft_nms(refiner):
             self._refiner = refiner
 
-    def fit_learned_nms(self, start: LearnedNMS | None = None) -> None:
-        """Fit a copy of `start` behind the refiner. Keep it if it gains, or else calibrate `start`.
+    def fit_learned_nms(self) -> None:
+        """Fit a copy of the model's learned NMS, or of the portable one, behind the refiner.
 
-        By default `start` is the model's own learned NMS, or the portable one if it has none.
+        The copy is kept if it gains. Otherwise the unfitted one is calibrated and tried.
         """
-        if start is None and isinstance(self.parts.postprocessor, LearnedNMS):
-            start = self.parts.postprocessor
-        elif start is None:
+        start = self.parts.postprocessor
+        if not isinstance(start, LearnedNMS):
             start = LearnedNMS(self.cfg, feature_dim=self._feature_dim).to(self.cfg.MODEL.DEVICE)
         refiner = self._refiner
         self.detector.use_refiner(refiner)
         cache = self.detector.cache(self._views(NMS_VIEWS), "Detecting")
         cache = list(without_classes(cache, self._unlabelled))
-        if self._offer(
-            "fitted", refiner, self._calibrated(fit_learned_nms(start, cache, self.steps))
-        ):
+        fitted = self._calibrated(fit_learned_nms(start, cache, self.steps))
+        if self._offer("fitted", refiner, fitted):
             return
         stays = start is self.parts.postprocessor
         if self.parts.kept or not stays:  # behind a new refiner, its old calibration is wrong
