@@ -15,12 +15,15 @@ from detectron2.structures import Boxes, Instances
 from ..checkpoints.merging import ConfigSource, merge_values
 from ..checkpoints.settings import Settings
 from ..errors import InputError
+from ..outputs.box_masks import BoxMasks
 from .headroom import proposals_needed
 from .rescaling import Output
 
 logger = logging.getLogger(__name__)
 
 INPUT, OUTPUTS = "image", ["boxes", "scores", "classes"]
+# These follow, if the model has that head: chances (M, S, S) over each box; x, y, score (M, K, 3).
+MASKS, KEYPOINTS = "masks", "keypoints"
 FEWEST_PROPOSALS = 256  # of any packaged config; taken for a file that does not state its own
 
 
@@ -70,7 +73,11 @@ class OnnxBackend:
             sizes = json.loads(metadata["preprocessing"])
             tile = json.loads(metadata.get("tile", "{}"))
             trained = np.ravel(sizes.get("trained_short_sides", sizes["short_side"]))
+            shapes = {output.name: output.shape for output in self._session.get_outputs()}
+            self._outputs = [*OUTPUTS, *(name for name in (MASKS, KEYPOINTS) if name in shapes)]
             self.settings = {
+                "MODEL.MASK_ON": MASKS in shapes,
+                "MODEL.KEYPOINT_ON": KEYPOINTS in shapes,
                 "TEST.DETECTIONS_PER_IMAGE": self.detections_per_image,
                 "MODEL.ROI_HEADS.SCORE_THRESH_TEST": self._threshold,
                 "INPUT.MIN_SIZE_TEST": int(sizes["short_side"]),
@@ -79,6 +86,8 @@ class OnnxBackend:
                 "INPUT.TILE.ENABLED": bool(tile.get("ENABLED")),
                 "INPUT.TILE.SIDE": int(tile.get("SIDE", 0)),
             }
+            if KEYPOINTS in shapes and isinstance(count := shapes[KEYPOINTS][1], int):
+                self.settings["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"] = count
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"{name} is damaged, or not from `relation-rcnn export`.") from error
 
@@ -97,9 +106,14 @@ class OnnxBackend:
     def run(self, inputs: list[np.ndarray]) -> list[Instances]:
         results = []
         for image in inputs:
-            outputs = self._session.run(OUTPUTS, {INPUT: image})
-            boxes, scores, classes = map(torch.from_numpy, outputs)
+            arrays = self._session.run(self._outputs, {INPUT: image})
+            outputs = dict(zip(self._outputs, map(torch.from_numpy, arrays)))
+            boxes, scores, classes = (outputs[name] for name in OUTPUTS)
             fields = {"pred_boxes": Boxes(boxes), "scores": scores, "pred_classes": classes}
+            if MASKS in outputs:
+                fields["pred_masks"] = BoxMasks(outputs[MASKS], boxes, image.shape[:2])
+            if KEYPOINTS in outputs:
+                fields["pred_keypoints"] = outputs[KEYPOINTS]
             results.append(Instances(image.shape[:2], **fields))
         return results
 
