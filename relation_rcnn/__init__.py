@@ -57,6 +57,6 @@ def __getattr__(name: str) -> Any:
         return import_module(".layers", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if find_spec("detectron2") is None:
+    if name != "predict" and find_spec("detectron2") is None:  # it runs ONNX files without
         raise ModuleNotFoundError(MISSING_DETECTRON2, name="detectron2")
     return getattr(import_module(_HOMES[name], __name__), name)

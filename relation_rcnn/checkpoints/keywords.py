@@ -1,10 +1,8 @@
 """The keywords of the commands' functions that stand for config keys."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any
-
-from .merging import as_opts
 
 AnyPath = str | PathLike[str]
 Opts = Sequence[Any] | Mapping[str, Any]
@@ -16,6 +14,15 @@ KEYS = {
     "seed": "SEED",
     "masks": "MODEL.MASK_ON",
 }
+
+
+def is_exported(weights: AnyPath | None) -> bool:
+    return fspath(weights or "").lower().endswith(".onnx")
+
+
+def as_opts(settings: Mapping[str, Any]) -> list[Any]:
+    """A dictionary as KEY VALUE pairs."""
+    return [word for pair in settings.items() for word in pair]
 
 
 def overrides(opts: Opts, **keywords: object) -> list[Any]:

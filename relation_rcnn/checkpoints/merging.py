@@ -16,6 +16,7 @@ from ..outputs.console import some_of
 from ..paths import CONFIGS
 from .defaults import own_defaults
 from .format import Checkpoint
+from .keywords import as_opts  # noqa: F401
 from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys
 
 ConfigSource: TypeAlias = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory
@@ -67,11 +68,6 @@ def parse_overrides(opts: Sequence[Any]) -> dict[str, Any]:
         words = " ".join(map(str, opts))
         raise InputError(f"Overrides are KEY VALUE pairs, but a value is missing in: {words}")
     return {k: fspath(v) if isinstance(v, PathLike) else v for k, v in zip(opts[::2], opts[1::2])}
-
-
-def as_opts(settings: Mapping[str, Any]) -> list[Any]:
-    """A dictionary as KEY VALUE pairs."""
-    return [word for pair in settings.items() for word in pair]
 
 
 def merge_values(cfg: CfgNode, values: Mapping[str, Any]) -> None:

@@ -34,6 +34,7 @@ from ..paths import FPN, TINY
 from .config_checks import check_config, warn_of_undefined
 from .defaults import default_config
 from .format import Checkpoint, read_checkpoint
+from .keywords import is_exported
 from .merging import ConfigSource, merge_config, merge_stored, merge_values, parse_overrides
 from .unknown_keys import flatten, meant_key
 from .user_modules import imported_names
@@ -50,10 +51,6 @@ MIRRORED, SIDED = "INPUT.MIRRORED_CLASSES", "INPUT.SIDED_LABELS"
 def default_config_file(device: str) -> str:
     """What `train` takes when it is given neither a config nor weights."""
     return TINY if device == "cpu" else FPN
-
-
-def is_exported(weights: Weights | None) -> bool:
-    return fspath(weights or "").lower().endswith(".onnx")
 
 
 class Settings:

@@ -7,7 +7,7 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from torch import Tensor, nn
 
-from ..data.named_splits import respelled
+from ..data.formats.class_names import respelled
 from ..errors import InputError
 from ..layers import DuplicateRemoval, RelationModule
 from ..layers.contrast import Contrast

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ..data import FORMATS, inspect_dataset, summary
+from ..data import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..data import inspect_dataset, summary
+
     if args.config_file or args.weights or args.opts:  # only then is PyTorch worth its import
         from ..checkpoints.settings import Settings
 

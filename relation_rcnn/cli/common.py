@@ -70,6 +70,17 @@ def add_class_names_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tile_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tile",
+        nargs="?",
+        type=int,
+        const=True,
+        metavar="SIDE",
+        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
+    )
+
+
 def class_names(args: argparse.Namespace) -> list[str] | None:
     return listed(",".join(args.class_names or [])) or None
 

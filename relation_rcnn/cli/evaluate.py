@@ -2,8 +2,7 @@
 
 import argparse
 
-from .common import add_class_names_argument, add_data_arguments, class_names
-from .predict import add_tile_argument
+from .common import add_class_names_argument, add_data_arguments, add_tile_argument, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

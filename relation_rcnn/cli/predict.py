@@ -2,9 +2,9 @@
 
 import argparse
 
-from ..data.saving import WRITERS
+from ..data.formats import SAVED_FORMATS
 from ..name_lists import listed
-from .common import add_class_names_argument, class_names
+from .common import add_class_names_argument, add_tile_argument, class_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     add_tile_argument(parser)
     parser.add_argument(
         "--save-labels",
-        choices=WRITERS,
+        choices=SAVED_FORMATS,
         help="also write the images and their detections to OUTPUT/dataset, for you to correct",
     )
     parser.add_argument(
@@ -51,17 +51,6 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         default=1,
         metavar="N",
         help="save the labels of every Nth frame of a video (default: %(default)s)",
-    )
-
-
-def add_tile_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tile",
-        nargs="?",
-        type=int,
-        const=True,
-        metavar="SIDE",
-        help="also detect on tiles of SIDE pixels (default: the trained scale; 0 for no tiles)",
     )
 
 

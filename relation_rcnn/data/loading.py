@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InputError
 from .dataset import Dataset, Labels, Record
-from .formats import READERS
+from .formats import FORMATS, reader_of
 from .formats.class_names import merge_spellings
 from .formats.passed_over import report_passed_over
 from .formats.second_format import add_other_formats
@@ -18,7 +18,6 @@ from .records import check_split, settle_keypoints, settle_masks
 from .sides import flip_pairs
 from .splits import HOLD_OUT_RULES, VALIDATION_SHARE, arrange, is_split
 
-FORMATS = tuple(READERS)
 _DEFECTS_IN_AN_ERROR = 20
 _LONGEST_CHECK = timedelta(days=1)  # that other processes wait for
 
@@ -91,7 +90,7 @@ def inspect_dataset(
         raise InputError(f"unknown hold_out {hold_out!r}: choose from {', '.join(HOLD_OUT_RULES)}")
     path = os.path.abspath(os.path.expanduser(path))
     tree, format, files, note = _choose(path, format)
-    labels = READERS[format].read(tree, files, keypoints)
+    labels = reader_of(format).read(tree, files, keypoints)
     whole = suffix(path) != ".json" or os.path.isdir(path)
     if whole and not any(defect.fatal for defect in labels.defects):
         add_other_formats(tree, labels, format)
@@ -132,26 +131,26 @@ def _choose(path: str, format: str | None) -> tuple[Tree, str, list[str], str]:
         raise InputError(f"{path} does not exist")
     if os.path.isdir(path):
         tree = Tree(path)
-        found = {name: READERS[name].find(tree) for name in ([format] if format else FORMATS)}
+        found = {name: reader_of(name).find(tree) for name in ([format] if format else FORMATS)}
     else:
         own = {".json": "coco", **dict.fromkeys(YAML_SUFFIXES, "yolo")}.get(suffix(path))
         if own is None:
             raise InputError(f"{path} is not a folder, a COCO JSON file or a YOLO data.yaml")
         if format not in (None, own):
             raise InputError(
-                f"{path} is {READERS[own].TITLE}, but the format asked for is {format}"
+                f"{path} is {reader_of(own).TITLE}, but the format asked for is {format}"
             )
         above, name = os.path.split(os.path.dirname(path))
         nested = own == "coco" and (fold(name) == "annotations" or is_split(name))
         tree, found = Tree(above if nested else os.path.dirname(path)), {own: [path]}
     present = [name for name, files in found.items() if files]
     if not present:
-        wanted = " or ".join(READERS[name].TITLE for name in found)
+        wanted = " or ".join(reader_of(name).TITLE for name in found)
         raise InputError(f"found no {wanted} labels in {path}")
     format, *others = present
-    note = f"Read {path} as {READERS[format].TITLE}."
+    note = f"Read {path} as {reader_of(format).TITLE}."
     for other in others:
-        note += f" It also holds {READERS[other].TITLE}: --format {other} takes that."
+        note += f" It also holds {reader_of(other).TITLE}: --format {other} takes that."
     return tree, format, found[format], note
 
 

@@ -12,7 +12,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import InputError
 from .dataset import Dataset, Labels, Record, reindex
-from .formats.class_names import class_key
+from .formats.class_names import respelled
 from .formats.registered import check_sizes, has_own_json, read_registered
 from .loading import load_dataset_together
 from .records import settle_keypoints
@@ -231,16 +231,6 @@ def _hold_out(dataset: Dataset, val: list[Record]) -> None:
     dataset.splits.update(train=train, val=val)
     if not val:
         del dataset.splits["val"]
-
-
-def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Each name as `known` spells it, so that Car is car and traffic_light is traffic light.
-
-    A name is left as it is if it is known. Several may become one.
-    """
-    exact = set(known)
-    spellings = {class_key(name): name for name in reversed(known)}
-    return [name if name in exact else spellings.get(class_key(name), name) for name in names]
 
 
 def photos_of(records: Iterable[Record]) -> Photos:

@@ -1,15 +1,11 @@
 """The Python interface for inference."""
 
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
-from numbers import Integral, Real
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Real
 from os import PathLike, fspath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import PanopticFPN
 from detectron2.structures import Instances
@@ -17,39 +13,23 @@ from PIL import Image
 from torch import nn
 
 from ..checkpoints.building import load_model
+from ..checkpoints.keywords import as_opts, is_exported
 from ..checkpoints.merging import ConfigSource
-from ..checkpoints.settings import Settings, is_exported
+from ..checkpoints.settings import Settings
 from ..checkpoints.user_modules import Imports, importing
 from ..data.images import ImageLike, to_bgr
 from ..errors import InputError
-from ..name_lists import Names, listed
-from ..outputs.box_masks import paste_if_small
-from ..outputs.detections import draw_detections
+from ..name_lists import Names
+from ..outputs.box_masks import as_arrays, paste_if_small
+from ..outputs.detections import DetectionArrays, draw_detections
 from .onnx_backend import OnnxBackend, exported_config
 from .read_ahead import ahead
 from .rescaling import Output, segment
-from .resizing import scale_of
+from .streaming import BaseDetector, Item, reraise
 from .tiles.tiler import Tiler
-from .tiles.windows import MIN_SIDE, native_side, trained_side
 from .torch_backend import TorchBackend
 
-logger = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-OnError = Callable[[Any, Exception], None]
-
 DRAWN_THRESHOLD = 0.5  # for a detector with no threshold of its own
-HINTED_SHRINK = 3  # an image that is shrunk this much more than those in training gets a hint
-
-
-class _Loaded(NamedTuple):
-    item: Any
-    image: np.ndarray
-    prepared: Any  # None for an image that is cut into tiles
-
-
-def _raise(item: object, error: Exception) -> None:
-    raise error
 
 
 def _check_threshold(threshold: float) -> None:
@@ -57,7 +37,7 @@ def _check_threshold(threshold: float) -> None:
         raise InputError(f"The threshold is {threshold!r}; use a number from 0 to 1.")
 
 
-class Detector:
+class Detector(BaseDetector[Instances]):
     """Detects objects in images, as `DefaultPredictor` does.
 
     Args:
@@ -80,9 +60,7 @@ class Detector:
     """
 
     cfg: CfgNode
-    class_names: list[str]
     backend: TorchBackend | OnnxBackend
-    overridden: Collection[str] = ()
 
     @importing
     def __init__(
@@ -112,10 +90,8 @@ class Detector:
         if weights and is_exported(weights):
             self.backend = exported = OnnxBackend.from_file(weights)
             self.cfg = exported_config(weights, config_file, opts)
-            self.cfg.merge_from_list([word for pair in exported.settings.items() for word in pair])
-            self.class_names = listed(class_names) or list(exported.class_names)
-            if len(self.class_names) != len(exported.class_names):
-                raise InputError(f"{weights} has {len(exported.class_names)} classes to name.")
+            self.cfg.merge_from_list(as_opts(exported.settings))
+            self.class_names = exported.names_for(class_names)
         else:
             settings = Settings.for_weights(config_file, weights, opts)
             self.cfg, model, self.class_names = load_model(settings, class_names)
@@ -151,7 +127,7 @@ class Detector:
         given: list[Any] = list(images) if isinstance(images, list | tuple) else [images]
         pairs = ((None, image) for image in given)
         loaded = ahead(self._load, pairs, self._depth) if len(given) > 1 else map(self._load, pairs)
-        outputs = [output for _, output in self._detect(loaded, _raise)]
+        outputs = [output for _, output in self._detect(loaded, reraise)]
         model = getattr(self.backend, "model", None)
         for output in outputs:
             paste_if_small(output["instances"])
@@ -163,7 +139,7 @@ class Detector:
         self,
         items: Iterable[Item],
         read: Callable[[Item], Any] = lambda item: item,
-        on_error: Callable[[Item, Exception], None] = _raise,
+        on_error: Callable[[Item, Exception], None] = reraise,
         *,
         paste: bool = True,
     ) -> Iterator[tuple[Item, np.ndarray, Instances]]:
@@ -178,30 +154,10 @@ class Detector:
                 returns; by default, it raises the error.
             paste: False leaves even the masks of small images as `BoxMasks`.
         """
-
-        def grab(item: Item) -> tuple[Item, Any]:
-            try:
-                image = read(item)  # a camera's reader may write the next frame over this one
-                return item, image.copy() if isinstance(image, np.ndarray) else image
-            except Exception as error:
-                return item, error
-
-        def load(grabbed: Future[tuple[Item, Any]]) -> _Loaded | None:
-            item, image = grabbed.result()
-            try:
-                if isinstance(image, Exception):
-                    raise image
-                return None if image is None else self._load((item, image))
-            except Exception as error:
-                on_error(item, error)
-                return None
-
-        with ThreadPoolExecutor(max_workers=1) as reader:
-            loaded = ahead(load, (reader.submit(grab, item) for item in items), self._depth)
-            for (item, image, _), output in self._detect(filter(None, loaded), on_error):
-                if paste:
-                    paste_if_small(output["instances"])
-                yield item, image, output["instances"]
+        for item, image, found in self.detect_each(items, read, on_error):
+            if paste:
+                paste_if_small(found)
+            yield item, image, found
 
     def draw(
         self, image: ImageLike, output: Output | Instances, threshold: float | None = None
@@ -223,79 +179,20 @@ class Detector:
             )
         lowest = next(t for t in (threshold, self.threshold, DRAWN_THRESHOLD) if t is not None)
         _check_threshold(lowest)
-        picture = draw_detections(pixels, found[found.scores >= lowest].to("cpu"), self.class_names)
+        picture = draw_detections(
+            pixels, as_arrays(found[found.scores >= lowest]), self.class_names
+        )
         return Image.fromarray(picture[..., ::-1]) if isinstance(image, Image.Image) else picture
 
-    def limit_reached(self, found: Instances) -> str | None:
-        """The limit that leaves the latest image's detections incomplete, if one does."""
-        if self._tiler and self._is_tiled(found.image_size):
-            return self._tiler.limit
-        return self.backend.limit_reached(found)
+    def arrays(self, found: Instances) -> DetectionArrays:
+        return as_arrays(found)
 
     def _set_up(self, threshold: float | None, tile: int | bool | None) -> None:
         cfg, self.threshold = self.cfg, threshold
-        chosen = cfg.INPUT.TILE.ENABLED if tile is None else tile
-        if not isinstance(chosen, Integral) or (
-            chosen and chosen is not True and chosen < MIN_SIDE
-        ):
-            raise InputError(f"The tiles' side is {tile!r}; use {MIN_SIDE} pixels or more.")
-        self.tile = trained_side(cfg.INPUT) if chosen is True else int(chosen)
+        self._choose_tiles(tile, cfg.INPUT)
         self._tiler = Tiler(cfg, self.backend, self.tile) if self.tile else None
-        self._may_hint = tile is None and not self.tile
         if self.tile and cfg.TEST.DETECTIONS_PER_CROWDED_IMAGE:  # a tile may be crowded too
             self.backend.keep_all(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, self.overridden)
         if threshold is not None:
             _check_threshold(threshold)
             self.backend.keep_all(threshold, self.overridden)
-
-    @property
-    def _depth(self) -> int:
-        """How many images are loaded ahead of the model."""
-        return 1 if self.tile else 2 * self.backend.batch_size
-
-    def _is_tiled(self, size: Sequence[int]) -> bool:
-        return 0 < self.tile < max(size)
-
-    def _hint_at_tiles(self, height: int, width: int) -> None:
-        options = self.cfg.INPUT
-        shrink = 1 / scale_of(height, width, options)
-        if shrink >= HINTED_SHRINK * max(trained_side(options) / native_side(options), 1):
-            self._may_hint = False
-            logger.warning(
-                "A %d x %d image is shrunk %.1f times, so small objects may be missed. To detect "
-                "on tiles, pass --tile, or tile=True in Python.",
-                *(width, height, shrink),
-            )
-
-    def _load(self, pair: tuple[Any, ImageLike]) -> _Loaded:
-        image = to_bgr(pair[1])
-        tiled = self._is_tiled(image.shape[:2])
-        return _Loaded(pair[0], image, None if tiled else self.backend.prepare(image))
-
-    def _run(self, batch: list[_Loaded]) -> list[Output]:
-        if self._tiler and batch[0].prepared is None:
-            return [self._tiler(batch[0].image)]
-        for each in batch:
-            if self._may_hint:
-                self._hint_at_tiles(*each.image.shape[:2])
-        return self.backend.detect([each.prepared for each in batch])
-
-    def _detect(
-        self, loaded: Iterator[_Loaded], on_error: OnError
-    ) -> Iterator[tuple[_Loaded, Output]]:
-        while batch := list(islice(loaded, 1 if self.tile else self.backend.batch_size)):
-            outputs = None
-            try:
-                outputs = self._run(batch)
-            except Exception as error:
-                if len(batch) == 1:
-                    on_error(batch[0].item, error)
-                    continue
-            if outputs is None:  # one by one, to tell which image it was
-                for each in batch:
-                    yield from self._detect(iter([each]), on_error)
-                continue
-            for each, output in zip(batch, outputs):
-                # Indexing also copies the tensors, which as they come refuse to be changed.
-                found, lowest = output["instances"], self.threshold or -torch.inf
-                yield each, output | {"instances": found[found.scores >= lowest]}

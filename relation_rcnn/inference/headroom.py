@@ -7,12 +7,11 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from ..modeling.crowds import DETECTION_LIMITS, THRESHOLDS, Limits, limits_of
+from .proposal_count import LOWEST_CHANCE, proposals_needed
 
 MAX_DETECTIONS, MAX_PROPOSALS = 5_000, 20_000
 MAX_MASK_BYTES = 4 * 2**30  # with TEST.AUG, which pastes each mask into the whole image
-PROPOSALS_PER_OBJECT = 16  # with fewer, some objects get none
 GROWTH = 2.5  # a rerun has room for this many times the objects that were found
-LOWEST_CHANCE = 0.1  # lower scores are only an order
 
 DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
 
@@ -34,11 +33,6 @@ ROOMS = (
 )
 
 
-def proposals_needed(found: Instances) -> float:
-    """For the objects that the detections stand for, whose number is the sum of their chances."""
-    return PROPOSALS_PER_OBJECT * float(found.scores[found.scores >= LOWEST_CHANCE].float().sum())
-
-
 class Headroom:
     """Works out the limits that an image needs, from what it gave under lower ones.
 
@@ -57,7 +51,7 @@ class Headroom:
     def needed(self, found: Instances, tried: Limits | None = None) -> Limits | None:
         """Higher limits, if `found` fills one of those `tried` (by default, the model's own)."""
         limits = tried or self._usual
-        proposals, most = proposals_needed(found), _most_detections(found)
+        proposals, most = proposals_needed(found.scores), _most_detections(found)
         passing = int((found.scores >= self._threshold).sum())
         # Empty boxes are dropped after the limit, so a full list may be a little short of it.
         full = any(limits[n] < most and passing >= 0.9 * limits[n] for n in self._detections)
@@ -76,8 +70,9 @@ class Headroom:
         for name in self._detections:
             if passing >= (most := max(self._usual[name], _most_detections(found))):
                 return f"the limit of {most:,} detections"
+        proposals = proposals_needed(found.scores)
         for room in self._rooms:
-            if proposals_needed(found) > (most := max(self._usual[room.attribute], room.ceiling)):
+            if proposals > (most := max(self._usual[room.attribute], room.ceiling)):
                 return f"the limit of {most:,} for {room.key}"
         return None
 

@@ -1,10 +1,7 @@
-"""Running an exported detector with ONNX Runtime."""
+"""An exported detector in Detectron2's terms: its config, and its results as `Instances`."""
 
-import json
-import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,20 +13,23 @@ from ..checkpoints.merging import ConfigSource, merge_values
 from ..checkpoints.settings import Settings
 from ..errors import InputError
 from ..outputs.box_masks import BoxMasks
-from .headroom import proposals_needed
-from .rescaling import Output
+from ..outputs.detections import DetectionArrays
+from .exported.onnx_file import INPUT, KEYPOINTS, MASKS, OUTPUTS, OnnxFile
 
-logger = logging.getLogger(__name__)
-
-INPUT, OUTPUTS = "image", ["boxes", "scores", "classes"]
-# These follow, if the model has that head: chances (M, S, S) over each box; x, y, score (M, K, 3).
-MASKS, KEYPOINTS = "masks", "keypoints"
-FEWEST_PROPOSALS = 256  # of any packaged config; taken for a file that does not state its own
+__all__ = [
+    "INPUT",
+    "KEYPOINTS",
+    "MASKS",
+    "OUTPUTS",
+    "OnnxBackend",
+    "exported_config",
+    "require_onnx",
+]
 
 
 def require_onnx() -> None:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("ONNX files need two more packages: pip install onnx onnxruntime")
+        raise InputError("Exporting needs two more packages: pip install onnx onnxruntime")
 
 
 def exported_config(weights: str, config_file: ConfigSource | None, opts: Sequence[Any]) -> CfgNode:
@@ -43,95 +43,19 @@ def exported_config(weights: str, config_file: ConfigSource | None, opts: Sequen
     return settings.cfg
 
 
-class OnnxBackend:
-    """Does `TorchBackend`'s job with an exported file.
-
-    Attributes:
-        settings: the config keys that the file fixes, with their values.
-    """
-
-    batch_size = 1
-
-    def __init__(self, model: bytes, name: str) -> None:
-        """From bytes, so that the model cannot name other files to read."""
-        require_onnx()
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.intra_op_num_threads = torch.get_num_threads()
-        available = onnxruntime.get_available_providers()
-        local = [p for p in ("CUDAExecutionProvider", "CPUExecutionProvider") if p in available]
-        try:
-            self._session = onnxruntime.InferenceSession(model, options, providers=local)
-            metadata = self._session.get_modelmeta().custom_metadata_map
-            self.class_names: list[str] = json.loads(metadata["class_names"])
-            self.detections_per_image = int(metadata["detections_per_image"])
-            self._proposals = int(metadata.get("proposals", FEWEST_PROPOSALS))
-            self._threshold = float(metadata["score_threshold"])
-            self.trained_photos: str = metadata.get("trained_photos", "")
-            sizes = json.loads(metadata["preprocessing"])
-            tile = json.loads(metadata.get("tile", "{}"))
-            trained = np.ravel(sizes.get("trained_short_sides", sizes["short_side"]))
-            shapes = {output.name: output.shape for output in self._session.get_outputs()}
-            self._outputs = [*OUTPUTS, *(name for name in (MASKS, KEYPOINTS) if name in shapes)]
-            self.settings = {
-                "MODEL.MASK_ON": MASKS in shapes,
-                "MODEL.KEYPOINT_ON": KEYPOINTS in shapes,
-                "TEST.DETECTIONS_PER_IMAGE": self.detections_per_image,
-                "MODEL.ROI_HEADS.SCORE_THRESH_TEST": self._threshold,
-                "INPUT.MIN_SIZE_TEST": int(sizes["short_side"]),
-                "INPUT.MIN_SIZE_TRAIN": tuple(map(int, trained)),
-                "INPUT.MAX_SIZE_TEST": int(sizes["max_long_side"]),
-                "INPUT.TILE.ENABLED": bool(tile.get("ENABLED")),
-                "INPUT.TILE.SIDE": int(tile.get("SIDE", 0)),
-            }
-            if KEYPOINTS in shapes and isinstance(count := shapes[KEYPOINTS][1], int):
-                self.settings["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"] = count
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(f"{name} is damaged, or not from `relation-rcnn export`.") from error
-
-    @classmethod
-    def from_file(cls, path: str) -> "OnnxBackend":
-        if not Path(path).is_file():
-            raise InputError(f"The model {path} does not exist.")
-        return cls(Path(path).read_bytes(), path)
-
-    def prepare(self, image: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(image, dtype=np.uint8)
-
-    def detect(self, inputs: list[np.ndarray]) -> list[Output]:
-        return [{"instances": found} for found in self.run(inputs)]
+class OnnxBackend(OnnxFile):
+    """Does `TorchBackend`'s job with an exported file."""
 
     def run(self, inputs: list[np.ndarray]) -> list[Instances]:
-        results = []
-        for image in inputs:
-            arrays = self._session.run(self._outputs, {INPUT: image})
-            outputs = dict(zip(self._outputs, map(torch.from_numpy, arrays)))
-            boxes, scores, classes = (outputs[name] for name in OUTPUTS)
-            fields = {"pred_boxes": Boxes(boxes), "scores": scores, "pred_classes": classes}
-            if MASKS in outputs:
-                fields["pred_masks"] = BoxMasks(outputs[MASKS], boxes, image.shape[:2])
-            if KEYPOINTS in outputs:
-                fields["pred_keypoints"] = outputs[KEYPOINTS]
-            results.append(Instances(image.shape[:2], **fields))
-        return results
+        return [_as_instances(found) for found in super().run(inputs)]
 
-    def keep_all(self, threshold: float, fixed: Collection[str] = ()) -> None:
-        """The graph's threshold and limits are fixed at export."""
-        if threshold < self._threshold:
-            logger.warning(
-                "The ONNX file drops scores under %g. For lower ones, export it again with "
-                "MODEL.ROI_HEADS.SCORE_THRESH_TEST %g.",
-                *(self._threshold, threshold),
-            )
-        self._threshold = max(self._threshold, threshold)
 
-    def limit_reached(self, found: Instances) -> str | None:
-        if 0 <= self.detections_per_image <= (found.scores >= self._threshold).sum():
-            limit, key = f"{self.detections_per_image:,} detections", "TEST.DETECTIONS_PER_IMAGE"
-        elif proposals_needed(found) > self._proposals:
-            limit, key = "proposals", "MODEL.RPN.POST_NMS_TOPK_TEST"
-        else:
-            return None
-        return f"the ONNX file's fixed limit of {limit}: export it again with a higher {key}"
+def _as_instances(arrays: DetectionArrays) -> Instances:
+    boxes, scores, classes = map(torch.from_numpy, (arrays.boxes, arrays.scores, arrays.classes))
+    size = arrays.image_size
+    found = Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
+    if arrays.masks is not None:
+        found.pred_masks = BoxMasks(torch.from_numpy(arrays.masks), boxes, size)
+    if arrays.keypoints is not None:
+        found.pred_keypoints = torch.from_numpy(arrays.keypoints)
+    return found

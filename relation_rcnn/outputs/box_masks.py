@@ -3,20 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import cv2
 import numpy as np
-import pycocotools.mask
 import torch
-from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.layers import paste_masks_in_image
 from detectron2.structures import Instances
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-MAX_PASTED_BYTES = 2**28  # of one image's masks
-BAND_PIXELS = 2**21  # pasted at once, at about 16 bytes each
+from .detections import DetectionArrays, coco_results
 
-Crop = tuple[tuple[slice, slice], np.ndarray]  # rows and columns of an image, and a mask there
+MAX_PASTED_BYTES = 2**28  # of one image's masks
 
 
 class BoxMasks:
@@ -45,19 +41,6 @@ class BoxMasks:
     def pasted(self) -> Tensor:
         """All the masks: (N, H, W)."""
         return paste_masks_in_image(self.chances, self.boxes, tuple(self.shape[1:])).bool()
-
-    def crop(self, index: int) -> Crop:
-        """One mask, only where its box is."""
-        chances, box = self.chances[index, None].cpu(), self.boxes[index, None].cpu()
-        left, top = (box[0, :2].floor() - 1).clamp(min=0).int().tolist()
-        right, bottom = (box[0, 2:].ceil() + 1).int().tolist()
-        width = min(right, self.shape[2]) - left
-        mask = np.empty((min(bottom, self.shape[1]) - top, width), bool)
-        step = max(BAND_PIXELS // width, 1)
-        for row in range(0, len(mask), step):
-            band, moved = mask[row : row + step], box - torch.tensor([left, top + row] * 2)
-            band[:] = paste_masks_in_image(chances, moved, band.shape)[0].numpy()
-        return np.s_[top : top + len(mask), left : left + width], mask
 
     def to(self, *args: Any, **options: Any) -> Any:
         wanted = self.boxes.new_empty(0, dtype=self.dtype).to(*args, **options)
@@ -118,35 +101,18 @@ def paste_if_small(found: Instances) -> None:
         found.pred_masks = masks.pasted()
 
 
-def mask_crops(found: Instances) -> Iterator[Crop]:
-    """Each detection's mask, cut to the part of the image that holds it."""
-    masks = found.pred_masks
-    for index in range(len(found)):
-        if isinstance(masks, BoxMasks):
-            yield masks.crop(index)
-        else:
-            mask = masks[index].bool().cpu().numpy()
-            left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
-            place = np.s_[top : top + height, left : left + width]
-            yield place, mask[place]
+def as_arrays(found: Instances) -> DetectionArrays:
+    """The detections in NumPy, with `BoxMasks` as their chances. Memory on the CPU is shared."""
+    masks, keypoints = map(found.get_fields().get, ("pred_masks", "pred_keypoints"))
+    if masks is not None:
+        masks = masks.chances if isinstance(masks, BoxMasks) else masks.bool()
+    if keypoints is not None:
+        keypoints = keypoints.float()  # NumPy has no bfloat16
+    fields = found.pred_boxes.tensor, found.scores.float(), found.pred_classes, masks, keypoints
+    arrays: list[Any] = [None if field is None else field.numpy(force=True) for field in fields]
+    return DetectionArrays(found.image_size, *arrays)
 
 
 def coco_records(found: Instances, image_id: Any) -> list[dict[str, Any]]:
-    """The detections as COCO's results. A mask's time goes by its own size, not the image's."""
-    fields = {name: value for name, value in found.get_fields().items() if name != "pred_masks"}
-    # Indexing copies: Detectron2's converter shifts keypoints in place.
-    unmasked = Instances(found.image_size, **fields).to("cpu")[torch.arange(len(found))]
-    records = instances_to_coco_json(unmasked, image_id)
-    for record, crop in zip(records, mask_crops(found) if found.has("pred_masks") else ()):
-        record["segmentation"] = _run_lengths(crop, *found.image_size)
-    return records
-
-
-def _run_lengths(crop: Crop, height: int, width: int) -> dict[str, Any]:
-    (rows, columns), mask = crop
-    x, y = np.diff(mask.T, prepend=False, append=False).nonzero()
-    changes, counts = np.unique((x + columns.start) * height + y + rows.start, return_counts=True)
-    changes = changes[(counts == 1) & (changes < height * width)]  # a run may go on in a new column
-    runs = np.diff(changes, prepend=0, append=height * width).tolist()
-    code = pycocotools.mask.frPyObjects({"size": [height, width], "counts": runs}, height, width)
-    return code | {"counts": code["counts"].decode()}
+    """As Detectron2's `instances_to_coco_json`, with no mask pasted into the whole image."""
+    return coco_results(as_arrays(found), image_id)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from detectron2.utils import comm
 from tqdm import tqdm
 
 from .writing import naming
@@ -30,7 +29,13 @@ def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
         options |= {"mininterval": 30, "position": 0, "bar_format": "{l_bar}{bar}{r_bar}\n"}
         if not options.get("leave", True):
             options["delay"] = 30
-    return tqdm(items, maxinterval=30, disable=not comm.is_main_process(), **options)
+    return tqdm(items, maxinterval=30, disable=_rank() > 0, **options)
+
+
+def _rank() -> int:
+    """This process's rank. One that has not imported Detectron2's `comm` runs alone."""
+    comm = sys.modules.get("detectron2.utils.comm")
+    return comm.get_rank() if comm else 0
 
 
 def _in_notebook() -> bool:
@@ -39,7 +44,7 @@ def _in_notebook() -> bool:
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if comm.is_main_process():
+        if not _rank():
             write = tqdm.write if sys.stderr.isatty() or _in_notebook() else print
             write(self.format(record))
             sys.stdout.flush()
@@ -104,7 +109,7 @@ def messages(*, verbose: bool = False) -> Iterator[None]:
 def log_file(folder: Path) -> Iterator[None]:
     """Append the project's and Detectron2's messages to the folder's log.txt."""
     folder.mkdir(parents=True, exist_ok=True)
-    name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
+    name = f"log.txt.rank{_rank()}" if _rank() else "log.txt"
     handler = _LogFile(folder / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s", "%m/%d %H:%M:%S"))
     handler.setLevel(logging.INFO)

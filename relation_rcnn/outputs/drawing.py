@@ -3,13 +3,12 @@
 import colorsys
 from collections.abc import Sequence
 from functools import lru_cache
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import cv2
-import matplotlib
 import numpy as np
-from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
@@ -17,9 +16,22 @@ from .free_space import FreeSpace
 
 Color = tuple[int, int, int]
 
-DEFAULT_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 MIN_FONT_SIZE = 10
 MAX_LABELS = 2000  # in one picture, as each is checked against every box
+
+
+def _matplotlibs_font() -> str:
+    """Importing Matplotlib takes as long as detecting does, so its usual folder is tried first."""
+    name, package = "fonts/ttf/DejaVuSans.ttf", find_spec("matplotlib")
+    usual = Path(package.origin).parent / "mpl-data" / name if package and package.origin else None
+    if usual and usual.is_file():
+        return str(usual)
+    import matplotlib
+
+    return str(Path(matplotlib.get_data_path(), name))
+
+
+DEFAULT_FONT = _matplotlibs_font()
 
 
 def class_color(class_id: int) -> Color:
@@ -85,6 +97,8 @@ def _font_file(characters: frozenset[str]) -> str | None:
 
 
 def _covers(path: str, characters: frozenset[str]) -> bool:
+    from matplotlib.ft2font import FT2Font
+
     try:
         font = FT2Font(path)
     except (OSError, RuntimeError):

@@ -25,6 +25,7 @@ from relation_rcnn import Detector, InputError
 from relation_rcnn.checkpoints.format import write_checkpoint
 from relation_rcnn.outputs import box_masks
 from relation_rcnn.outputs.box_masks import BoxMasks, coco_records
+from relation_rcnn.outputs.detections import arrays
 
 MASKS = {"MODEL.MASK_ON": True, "TEST.DETECTIONS_PER_IMAGE": 10}
 PANOPTIC = MASKS | {
@@ -109,7 +110,7 @@ def test_masks_and_segments_are_the_models_own(settings, large, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_box_masks_act_as_the_pasted_tensor_and_give_its_records(seed, monkeypatch):
-    monkeypatch.setattr(box_masks, "BAND_PIXELS", 300)
+    monkeypatch.setattr(arrays, "BAND_PIXELS", 300)
     size, boxes = (60, 70), Boxes(random_boxes(6, seed))
     boxes.tensor[0] = torch.tensor([0, 0, 70, 60])
     boxes.clip(size)
@@ -123,6 +124,7 @@ def test_box_masks_act_as_the_pasted_tensor_and_give_its_records(seed, monkeypat
     assert (np.asarray(masks) == whole.numpy()).all()
     assert torch.equal(masks & ~masks, whole & ~whole) and torch.equal(masks == 1, whole)
     fields = {"pred_boxes": boxes, "scores": torch.ones(6), "pred_classes": torch.arange(6)}
+    fields["pred_keypoints"] = 60 * chances[:, :, :3]
     lazy, pasted = (Instances(size, pred_masks=each, **fields) for each in (masks, whole))
     assert coco_records(lazy, 1) == coco_records(pasted, 1) == instances_to_coco_json(pasted, 1)
 

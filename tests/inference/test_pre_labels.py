@@ -8,14 +8,15 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from detectron2.structures import Boxes, Instances, polygons_to_bitmask
+from detectron2.structures import polygons_to_bitmask
 from PIL import Image
 from support import SMALL_INPUT, photo, random_boxes, run
 
 from relation_rcnn.data import load_dataset, read_image
 from relation_rcnn.data.saving import NewDataset, distinct_stems
-from relation_rcnn.inference.pre_labels import PreLabels
+from relation_rcnn.inference.results.pre_labels import PreLabels
 from relation_rcnn.inference.sources import Source
+from relation_rcnn.outputs.detections import DetectionArrays
 
 FORMATS = ["coco", "yolo", "voc"]
 QUICK = {"INPUT.MIN_SIZE_TEST": 160, "MODEL.RPN.POST_NMS_TOPK_TEST": 64}
@@ -143,8 +144,8 @@ def sources(count, suffix):
 
 
 def detections(count, seed, classes):
-    boxes, ids = Boxes(random_boxes(count, seed, 95)), torch.arange(count) % classes
-    return Instances((100, 120), pred_boxes=boxes, pred_classes=ids)
+    boxes = random_boxes(count, seed, 95).numpy()
+    return DetectionArrays((100, 120), boxes, np.ones(count), np.arange(count) % classes)
 
 
 def saved(folder, format, names, found):
@@ -170,7 +171,7 @@ def test_masks_read_back_with_their_parts_and_holes(tmp_path, format):
         mask = cv2.resize(noise, (120, 100), interpolation=cv2.INTER_CUBIC) > 0
         mask[40:60, 50:70], mask[45:55, 55:65] = True, False
         found = detections(1, seed, 1)
-        found.pred_masks = torch.from_numpy(mask)[None]
+        found.masks = mask[None]
         _, (label,) = saved(tmp_path / str(seed), format, ["a"], found)
         drawn = polygons_to_bitmask(label["segmentation"], 100, 120)
         assert (drawn & mask).sum() > 0.95 * (drawn | mask).sum() and not drawn[46:54, 56:64].any()
@@ -178,8 +179,8 @@ def test_masks_read_back_with_their_parts_and_holes(tmp_path, format):
 
 def test_coco_keeps_keypoints_and_an_empty_mask_becomes_its_box(tmp_path):
     found = detections(1, 0, 1)
-    found.pred_masks = torch.zeros(1, 100, 120, dtype=torch.bool)
-    found.pred_keypoints = torch.tensor([[[10.5, 20.25, 0.9], [30, 40, 0.01]]])
+    found.masks = np.zeros((1, 100, 120), bool)
+    found.keypoints = np.array([[[10.5, 20.25, 0.9], [30, 40, 0.01]]])
     _, (label,) = saved(tmp_path, "coco", ["a"], found)
     assert label["keypoints"][:3] == [10.5, 20.25, 2] and label["keypoints"][5] == 0
     assert label["area"] == pytest.approx(label["bbox"][2] * label["bbox"][3], abs=0.01)

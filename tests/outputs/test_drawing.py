@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from detectron2.data.datasets import builtin_meta
 
+from relation_rcnn.outputs.detections.overlay import LIMBS
 from relation_rcnn.outputs.drawing import class_color, draw_boxes
 
 
@@ -22,3 +24,9 @@ def test_labels_leave_small_objects_in_view(seed):
     lines = draw_boxes(image, boxes, [""] * 400, cells % 7).any(axis=2)
     assert max(drawn[y + 2 : v - 1, x + 2 : u - 1].mean() for x, y, u, v in boxes) < 0.25
     assert (drawn & ~lines).sum() > 100 * 60 * 10  # a hundred labels still find room
+
+
+def test_a_person_has_the_limbs_that_detectron2_draws():
+    names = builtin_meta.COCO_PERSON_KEYPOINT_NAMES
+    limbs = [(names[start], names[end]) for start, end in LIMBS[len(names)]]
+    assert limbs == [rule[:2] for rule in builtin_meta.KEYPOINT_CONNECTION_RULES]

@@ -5,6 +5,13 @@ folder to be in its format, and `read(tree, files, keypoints)` returns their `La
 `data/records.py` then checks those.
 """
 
-from . import coco, labelme, voc, yolo
+from importlib import import_module
+from types import ModuleType
 
-READERS = {"coco": coco, "yolo": yolo, "voc": voc, "labelme": labelme}  # in order of preference
+FORMATS = ("coco", "yolo", "voc", "labelme")  # in order of preference
+SAVED_FORMATS = ("coco", "yolo", "voc")  # those that `data/saving` also writes
+
+
+def reader_of(format: str) -> ModuleType:
+    """A format's module. It is imported only now, so that the formats' names cost nothing."""
+    return import_module(f".{format}", __name__)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..dataset import Labels
 
@@ -17,6 +17,16 @@ def class_key(name: str) -> str:
     """
     name = unicodedata.normalize("NFKC", name)  # full-width letters, as Asian keyboards type them
     return name if len(name) == 1 else _BETWEEN_WORDS.sub(" ", name.casefold())
+
+
+def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Each name as `known` spells it, so that Car is car and traffic_light is traffic light.
+
+    A name is left as it is if it is known. Several may become one.
+    """
+    exact = set(known)
+    spellings = {class_key(name): name for name in reversed(known)}
+    return [name if name in exact else spellings.get(class_key(name), name) for name in names]
 
 
 def note_shared_names(names: Iterable[str], path: str, labels: Labels) -> None:

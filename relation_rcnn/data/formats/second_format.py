@@ -4,14 +4,14 @@ import os
 
 from ...errors import InputError
 from ..dataset import Labels
-from . import READERS
+from . import FORMATS, reader_of
 from .class_names import class_key
 from .tree import Tree, fold, stem, suffix
 
 
 def add_other_formats(tree: Tree, labels: Labels, format: str) -> None:
     """Give each image that would be background the boxes that another format has for it."""
-    for reader in (reader for name, reader in READERS.items() if name != format):
+    for reader in (reader_of(name) for name in FORMATS if name != format):
         bare = {s.image for split in labels.splits.values() for s in split if s.source == s.image}
         try:
             if not bare or not (files := reader.find(tree)):
@@ -36,7 +36,7 @@ def add_other_formats(tree: Tree, labels: Labels, format: str) -> None:
             if any(box.keypoints for box in sample.boxes):
                 new += ["keypoints"] * (other.keypoint_names != labels.keypoint_names)
             if new:
-                own = READERS[format].TITLE
+                own = reader_of(format).TITLE
                 detail = f"it gives {name} {', '.join(new)}, which the {own} labels lack"
                 labels.fail("labels in a second format", sample.source, f"{detail}; convert it")
             else:

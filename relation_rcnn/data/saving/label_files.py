@@ -11,6 +11,7 @@ import yaml
 from ...outputs.writing import naming
 from .. import masks
 from ..dataset import Box
+from ..formats import SAVED_FORMATS
 from ..formats.yolo_config import NAME_LISTS
 from ..keypoints import PERSON_KEYPOINTS
 from .outlines import joined
@@ -159,4 +160,6 @@ def _fill(parent: ElementTree.Element, fields: dict[str, Any]) -> None:
             child.text = str(value)
 
 
-WRITERS: dict[str, type[LabelWriter]] = {"coco": CocoWriter, "yolo": YoloWriter, "voc": VocWriter}
+WRITERS: dict[str, type[LabelWriter]] = dict(
+    zip(SAVED_FORMATS, (CocoWriter, YoloWriter, VocWriter), strict=True)
+)

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from detectron2.structures import Instances
 
-from ..data.dataset import Box
-from ..data.keypoints import shifted
-from ..data.masks import rectangle
-from ..data.saving import NewDataset, distinct_stems, outlines
-from ..data.splits import frame_name
-from ..outputs.box_masks import mask_crops
-from ..outputs.detections import KEYPOINT_THRESHOLD
-from .sources import Source
+from ...data.dataset import Box
+from ...data.keypoints import shifted
+from ...data.masks import rectangle
+from ...data.saving import NewDataset, distinct_stems, outlines
+from ...data.splits import frame_name
+from ...outputs.detections import KEYPOINT_THRESHOLD, DetectionArrays
+from ..sources import Source
 
 
 class PreLabels(NewDataset):
@@ -40,7 +38,7 @@ class PreLabels(NewDataset):
         self._stems = dict(zip(sources, stems))
 
     def label(
-        self, source: Source, image: np.ndarray, found: Instances, frame: int | None = None
+        self, source: Source, image: np.ndarray, found: DetectionArrays, frame: int | None = None
     ) -> None:
         """Add an image or a video's frame, with its detections."""
         name = self._stems[source]
@@ -49,16 +47,14 @@ class PreLabels(NewDataset):
         elif frame % self._frame_step == 0:
             self.add(frame_name(name, frame), image, self._boxes(found), None)
 
-    def _boxes(self, found: Instances) -> list[Box]:
-        corners = found.pred_boxes.tensor.double().numpy().round(2)
+    def _boxes(self, found: DetectionArrays) -> list[Box]:
+        corners = found.boxes.astype(float).round(2)
         xywh = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(2).tolist()
-        boxes = [Box(self._class_names[i], b) for i, b in zip(found.pred_classes.tolist(), xywh)]
-        if found.has("pred_masks"):
-            for box, ((rows, columns), mask) in zip(boxes, mask_crops(found)):
-                polygons = outlines(mask, columns.start, rows.start)
-                box.segmentation = polygons or rectangle(box.xywh)
-        if found.has("pred_keypoints"):
-            for box, points in zip(boxes, found.pred_keypoints.double().numpy()):
+        boxes = [Box(self._class_names[i], b) for i, b in zip(found.classes.tolist(), xywh)]
+        for box, ((rows, columns), mask) in zip(boxes, found.mask_crops()):
+            box.segmentation = outlines(mask, columns.start, rows.start) or rectangle(box.xywh)
+        if found.keypoints is not None:
+            for box, points in zip(boxes, found.keypoints.astype(float)):
                 seen = points[:, 2] > KEYPOINT_THRESHOLD
                 values = np.reshape(shifted(points.ravel().tolist(), -0.5), (-1, 3)).round(2)
                 box.keypoints = [

@@ -1,4 +1,4 @@
-"""The pictures that `predict` draws: detections, the stock result beside ours, and relations."""
+"""The pictures that need a PyTorch model's insides: the stock result beside ours, and relations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,16 +9,18 @@ import torch
 from detectron2.structures import Instances
 from torchvision.ops import nms
 
-from ..errors import InputError
-from ..layers import RelationModule
-from ..modeling import NMS
-from ..modeling.roi_heads import to_instances
-from ..outputs.detections import draw_detections
-from ..outputs.drawing import draw_boxes
-from ..outputs.panels import grid, thumbnail, title_bar
-from .detector import Detector
-from .headroom import DETECTIONS, MAX_DETECTIONS
-from .torch_backend import TorchBackend
+from ...errors import InputError
+from ...layers import RelationModule
+from ...modeling import NMS
+from ...modeling.roi_heads import to_instances
+from ...outputs.box_masks import as_arrays
+from ...outputs.detections import DetectionArrays, draw_detections
+from ...outputs.drawing import draw_boxes
+from ...outputs.panels import grid, thumbnail, title_bar
+from ..detector import Detector
+from ..headroom import DETECTIONS, MAX_DETECTIONS
+from ..streaming import BaseDetector
+from ..torch_backend import TorchBackend
 
 PANELS = 12  # detections whose relations are drawn
 PANEL_SIDE = 560
@@ -29,28 +31,26 @@ class Pictures:
     """Plans an image's pictures from what the model has just computed for it.
 
     Args:
-        select: keeps the detections to show.
+        wanted: tells which detections to show.
     """
 
     def __init__(
         self,
-        detector: Detector,
-        select: Callable[[Instances], Instances],
+        detector: BaseDetector[Any],
+        wanted: Callable[[DetectionArrays], np.ndarray],
         *,
         show_relations: bool,
         compare: bool,
     ) -> None:
-        self.select = select
+        self._wanted = wanted
         self._names = detector.class_names
         self._nms = None
         self._seen: dict[str, Any] = {}
-        if not (show_relations or compare):
-            return
         if detector.tile:
             raise InputError(
                 "--show-relations and --compare show one run of the model, so they need --tile 0."
             )
-        cfg, backend = detector.cfg, detector.backend
+        backend = detector.backend
         heads = (
             getattr(backend.model, "roi_heads", None) if isinstance(backend, TorchBackend) else None
         )
@@ -59,7 +59,8 @@ class Pictures:
                 "--show-relations and --compare need a PyTorch checkpoint, RelationROIHeads "
                 "and no test-time augmentation."
             )
-        assert isinstance(backend, TorchBackend)
+        assert isinstance(detector, Detector)
+        cfg = detector.cfg
         backend.batch_size, self._context = 1, backend.context
         for model in backend.models:
             model.register_forward_hook(lambda ran, *_: self._seen.update(model=ran))
@@ -81,14 +82,13 @@ class Pictures:
                 self._watch("relation", _last_relation(model))
 
     def plan(
-        self, image: np.ndarray, found: Instances, *, fixed_size: bool = False
+        self, image: np.ndarray, found: DetectionArrays, *, fixed_size: bool = False
     ) -> dict[str, Callable[[], np.ndarray]]:
         """For each suffix of a file's name, a function that draws it and may run on any thread."""
         plans: dict[str, Callable[[], np.ndarray]] = {}
-        plans[""] = partial(draw_detections, image, found, self._names)
         if self._nms is not None:
             predictions = self._seen.get("refiner", self._seen["postprocessor"])[0][0]  # unrefined
-            greedy = self.select(self._on(image, self._nms(predictions)))
+            greedy = as_arrays(self._shown(image, self._nms(predictions)))
             plans[".compare"] = partial(self._side_by_side, image, greedy, found)
         if "relation" in self._seen:
             count = PANELS if fixed_size else None
@@ -102,13 +102,15 @@ class Pictures:
         height, width = self._seen["heads"][0][0].image_sizes[0]
         return torch.tensor([image.shape[1] / width, image.shape[0] / height] * 2)
 
-    def _on(self, image: np.ndarray, detections: Any) -> Instances:
+    def _shown(self, image: np.ndarray, detections: Any) -> Instances:
         boxes = detections.boxes.cpu() * self._scale(image)
         found = to_instances(detections._replace(boxes=boxes), image.shape[:2])
         found.rows = detections.rows
-        return found
+        return found.to("cpu")[torch.from_numpy(self._wanted(as_arrays(found)))]
 
-    def _side_by_side(self, image: np.ndarray, greedy: Instances, learned: Instances) -> np.ndarray:
+    def _side_by_side(
+        self, image: np.ndarray, greedy: DetectionArrays, learned: DetectionArrays
+    ) -> np.ndarray:
         panels = []
         for title, found in (("Stock boxes and NMS", greedy), ("Relation R-CNN", learned)):
             width = image.shape[1]
@@ -118,7 +120,7 @@ class Pictures:
 
     def _related(self, image: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
         """For each detection: its box, then the distinct boxes that it attended to most."""
-        found = self.select(self._on(image, self._seen["postprocessor"][1]))[:PANELS]
+        found = self._shown(image, self._seen["postprocessor"][1])[:PANELS]
         features, pairs = self._seen["relation"][0]
         model, rows = self._seen["model"], found.rows.to(features.device)
         with self._context(model):

@@ -1,0 +1,1 @@
+"""What `predict` makes of detections: records, pictures, videos and labels."""
