@@ -104,15 +104,13 @@ class BoxRefiner(nn.Module):
 
     def correct(self, image: ImageFeatures, corner: Tensor, boxes: Tensor) -> Correction:
         """The network's output for `boxes` (R, 4) in an image of width and height `corner`."""
-        reduced = [self.network.reduce(level) for level in image.maps]
-        return self.network(*self.crops(image._replace(maps=reduced), corner, boxes))
+        pixels, maps = self.crops(image, corner, boxes)
+        return self.network(pixels, self.network.reduce(maps))
 
     def crops(self, image: ImageFeatures, corner: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """The pixels (R, 3, 48, 48) and the maps (R, C, 12, 12) around `boxes` (R, 4)."""
         with full_precision(boxes):
-            pixels = image.pixels.float() * self.pixel_std[:, None, None]
-            pixels = pixels.flip(1) if self.bgr else pixels
-            return (
-                crop_pixels(pixels, corner, boxes, PIXEL_SIDE),
-                crop_maps(image.maps, self.strides, boxes, MAP_SIDE),
-            )
+            unit = self.pixel_std[:, None, None]
+            pixels = crop_pixels(image.pixels.float(), corner, boxes, PIXEL_SIDE, unit)
+            maps = crop_maps(image.maps, self.strides, boxes, MAP_SIDE)
+        return pixels[:, [2, 1, 0]] if self.bgr else pixels, maps

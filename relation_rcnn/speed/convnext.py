@@ -17,16 +17,11 @@ class FusedConvNeXtBlock(nn.Module):
     def __init__(self, block: Any, precision: torch.dtype, overwrite: bool) -> None:
         """Changes `block`'s weights. With `overwrite`, the result may be written over the input."""
         super().__init__()
-        norm, expand, reduce = block.norm, block.mlp.fc1, block.mlp.fc2
-        expand.bias += expand.weight.flatten(1) @ norm.bias
-        expand.weight *= norm.weight[:, None, None]
-        if block.gamma is not None:
-            reduce.weight *= block.gamma[:, None, None, None]
-            reduce.bias *= block.gamma
+        fold_scales(block)
         self.mix = FusedConv(block.conv_dw, precision)
-        self.expand = FusedConv(expand, precision, "gelu")
-        self.reduce = FusedConv(reduce, precision)
-        self.eps, self.overwrite = norm.eps, overwrite
+        self.expand = FusedConv(block.mlp.fc1, precision, "gelu")
+        self.reduce = FusedConv(block.mlp.fc2, precision)
+        self.eps, self.overwrite = block.norm.eps, overwrite
 
     @staticmethod
     def can_replace(block: Any) -> bool:
@@ -45,6 +40,16 @@ class FusedConvNeXtBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         inner = self.expand(channel_norm(self.mix(x), self.eps))
         return self.reduce(inner, x if self.overwrite else x.clone())
+
+
+def fold_scales(block: Any) -> None:
+    """Move `gamma` and the norm's weight and bias into the MLP. The caller must not apply them."""
+    norm, expand, reduce = block.norm, block.mlp.fc1, block.mlp.fc2
+    expand.bias += expand.weight.flatten(1) @ norm.bias
+    expand.weight *= norm.weight[:, None, None]
+    if block.gamma is not None:
+        reduce.weight *= block.gamma[:, None, None, None]
+        reduce.bias *= block.gamma
 
 
 class ChannelNorm(nn.Module):

@@ -1,6 +1,7 @@
 """The stock RPN, with no work on anchors that cannot become proposals."""
 
 import warnings
+from typing import Any
 
 import torch
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
@@ -38,22 +39,30 @@ class FastRPN(RPN):
         deltas: list[Tensor],
         image_sizes: list[tuple[int, int]],
     ) -> list[Instances]:
-        count = self.pre_nms_topk[self.training]
-        scores, best_anchors, best_deltas = [], [], []
-        for level_anchors, level_logits, level_deltas in zip(anchors, logits, deltas):
-            best, index = level_logits.float().topk(min(count, level_logits.shape[1]))
-            scores.append(best)
-            best_anchors.append(level_anchors.tensor[index])
-            best_deltas.append(level_deltas.take_along_dim(index[..., None], dim=1))
-        chosen = (torch.cat(parts, dim=1).flatten(0, 1) for parts in (best_deltas, best_anchors))
-        boxes = self.box2box_transform.apply_deltas(*chosen).view(len(image_sizes), -1, 4)
+        boxes, scores = self.decode_best(anchors, logits, deltas)
         return find_top_rpn_proposals(
             boxes.split([level.shape[1] for level in scores], dim=1),
             scores,
             image_sizes,
             self.nms_thresh,
-            count,
+            self.pre_nms_topk[self.training],
             self.post_nms_topk[self.training],
             self.min_box_size,
             self.training,
         )
+
+    def decode_best(
+        self, anchors: list[Boxes], logits: list[Tensor], deltas: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The boxes (B, A, 4) of every level's best anchors, and each level's logits of those."""
+        limit = self.pre_nms_topk[self.training]
+        scores, best_anchors, best_deltas = [], [], []
+        for level_anchors, level_logits, level_deltas in zip(anchors, logits, deltas):
+            count: Any = level_logits.shape[1]  # a tensor in a trace
+            count = count.clamp(max=limit) if torch.jit.is_tracing() else min(count, limit)
+            best, index = level_logits.float().topk(count)
+            scores.append(best)
+            best_anchors.append(level_anchors.tensor[index])
+            best_deltas.append(level_deltas.gather(1, index[..., None].expand(-1, -1, 4)))
+        chosen = (torch.cat(parts, dim=1).flatten(0, 1) for parts in (best_deltas, best_anchors))
+        return self.box2box_transform.apply_deltas(*chosen).view(len(logits[0]), -1, 4), scores

@@ -32,11 +32,8 @@ def pyramid_roi_align(
     table = torch.cat([m.permute(0, 2, 3, 1).flatten(0, 2) for m in maps])
     if table.requires_grad:  # many bins add their gradients into one pixel
         table = table.float()
-    corners = rois[:, 1:].nan_to_num() * torch.tensor(scales)[levels, None] - 0.5 * aligned
-    start, span = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    step = span.clamp(min=0.0 if aligned else 1.0) / size
-    samples = torch.full_like(step, sampling_ratio) if sampling_ratio > 0 else step.ceil()
-    taps = (step * (1 - 1 / samples.clamp(min=1))).ceil().long() + 2
+    corners = rois[:, 1:].nan_to_num() * torch.tensor(scales)[levels, None]
+    start, step, samples, taps = bins_of(corners, size, sampling_ratio, aligned)
 
     # Boxes whose bins touch blocks of one shape are put side by side, and expanded together.
     shapes, order = (taps[:, 1] * 2**16 + taps[:, 0]).sort()
@@ -48,7 +45,7 @@ def pyramid_roi_align(
     origin = (level_start[levels] + rois[order, 0].long() * pixels[levels]).int()
     extent = extent[levels].int()
     start, step, samples = start[order], step[order], samples[order]
-    index, weight = _axis_weights(start, step, samples, extent, int(taps.max()), size)
+    index, weight = axis_weights(start, step, samples, extent, int(taps.max()), size)
     index[1] = index[1] * extent[:, 0] + origin
 
     blocks = [divmod(shape, 2**16) for shape in shapes]
@@ -67,6 +64,22 @@ def pyramid_roi_align(
     return bins.index_select(0, order.argsort()).permute(0, 3, 1, 2)
 
 
+def bins_of(
+    corners: Tensor, size: int, sampling_ratio: int, aligned: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The bins of boxes (R, 4) that are given in their maps' pixels.
+
+    Returns:
+        (R, 2) each, on x and y: where the first bin starts, and one bin's side, its number of
+        samples and the most pixels that it touches.
+    """
+    corners = corners - 0.5 * aligned
+    start, span = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    step = span.clamp(min=0.0 if aligned else 1.0) / size
+    samples = torch.full_like(step, sampling_ratio) if sampling_ratio > 0 else step.ceil()
+    return start, step, samples, (step * (1 - 1 / samples.clamp(min=1))).ceil().long() + 2
+
+
 def _expand(
     combine: Callable[[Tensor, Tensor], Tensor],
     axes: Tensor,
@@ -82,14 +95,14 @@ def _expand(
     return torch.cat(parts)
 
 
-def _axis_weights(
+def axis_weights(
     start: Tensor, step: Tensor, samples: Tensor, extent: Tensor, taps: int, size: int
 ) -> tuple[Tensor, Tensor]:
     """From (R, 2) each, the pixels (2, S, T, R) that bins touch on x and y, and their weights."""
     start, step, samples, extent = (
         v.T.contiguous()[:, None, None] for v in (start, step, samples, extent)
     )
-    sample = torch.arange(max(int(samples.max()), 1))[:, None]
+    sample = torch.arange(samples.max().clamp(min=1).long())[:, None]
     share = 1 / samples.clamp(min=1)
     position = start + step * (torch.arange(size)[:, None, None] + (sample + 0.5) * share)
     share = share * ((sample < samples) & (position >= -1) & (position <= extent))
@@ -99,6 +112,7 @@ def _axis_weights(
     below = position.long().clamp(max=taps - 2)
     above_share = (position - below) * share
     weight = position.new_zeros(2, size, taps, position.shape[3])
-    weight.scatter_add_(2, below, share - above_share).scatter_add_(2, below + 1, above_share)
+    weight = weight.scatter_add_(2, below, share - above_share)
+    weight = weight.scatter_add_(2, below + 1, above_share)
     index = first.int() + torch.arange(taps, dtype=torch.int32)[:, None]
     return index.minimum(extent - 1), weight
