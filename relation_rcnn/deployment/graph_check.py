@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import torch
 from detectron2.structures import Instances
+from torch import Tensor
 
 from ..errors import InputError
 from ..inference.onnx_backend import OnnxBackend
@@ -30,14 +31,25 @@ def check_graph(content: bytes, detector: WholeDetector, image: np.ndarray) -> i
     return compared
 
 
-def _agree(
-    found: Instances, boxes: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor
-) -> bool:
-    """Rounding can swap near ties, so nine detections in ten must have a twin."""
+def _agree(found: Instances, boxes: Tensor, scores: Tensor, classes: Tensor, *rest: Tensor) -> bool:
+    """Rounding can swap near ties, so nine detections in ten must have a twin.
+
+    Args:
+        rest: the masks, the keypoints, or both.
+    """
     twins = (
-        (torch.cdist(boxes, found.pred_boxes.tensor, p=float("inf")) < 1)
+        (_distances(boxes, found.pred_boxes.tensor) < 1)
         & ((scores[:, None] - found.scores).abs() < 0.02)
         & (classes[:, None] == found.pred_classes)
     )
+    if found.has("pred_masks"):
+        twins &= _distances(rest[0], found.pred_masks.chances) < 0.2
+    if found.has("pred_keypoints"):  # by their scores, since a flat heatmap's peak may be anywhere
+        twins &= _distances(rest[-1][..., 2], found.pred_keypoints[..., 2]) < 0.05
     most = max(len(boxes), len(found))
     return int(twins.any(dim=1).sum()) >= 0.9 * most - (most > 3)
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """(A, ...), (B, ...) -> (A, B): the largest difference between each two rows."""
+    return torch.cdist(a.flatten(1), b.flatten(1), p=float("inf"))

@@ -19,19 +19,17 @@ def exported(tmp_path_factory):
 
 def test_the_file_is_standard_and_describes_itself(exported, detector):
     model = onnx.load(exported)
-    assert {node.domain for node in model.graph.node} == {""}
+    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     assert json.loads(metadata["class_names"]) == detector.class_names
     assert json.loads(metadata["preprocessing"])["short_side"] == detector.cfg.INPUT.MIN_SIZE_TEST
     assert Detector(exported).cfg.INPUT.MIN_SIZE_TRAIN == detector.cfg.INPUT.MIN_SIZE_TRAIN
-    nodes = list(model.graph.node)
-    pooled = next(i for i, node in enumerate(nodes) if node.op_type == "RoiAlign")
-    assert "NonMaxSuppression" not in "".join(map(str, nodes[pooled:]))
+    assert str(model.graph.node).count('op_type: "NonMaxSuppression"') == 1  # the RPN's
 
 
 IMAGES = {
-    # At the test size: one grey level of rounding would choose between two boxes of this cat.
-    "photo": lambda: cv2.resize(photo("cat"), (624, 416)),
+    "photo": lambda: photo("cat"),
     "empty": lambda: np.full((200, 300, 3), 127, np.uint8),
     "small": lambda: cv2.resize(photo(), (24, 20), interpolation=cv2.INTER_AREA),
     "wide": lambda: np.hstack([photo()] * 6),
@@ -59,7 +57,7 @@ def test_predict_and_eval_take_the_file(exported, tmp_path, real_data):
 
 @pytest.mark.parametrize("name", ["relation_fpn.yaml", "relation_cascade_fpn.yaml"])
 def test_resnet_models_export(tmp_path, name):
-    cfg = config({"MODEL.MASK_ON": False}, CONFIGS / name)
+    cfg = config({"TEST.DETECTIONS_PER_IMAGE": 20}, CONFIGS / name)
     write_checkpoint(tmp_path / "m.pth", seeded_model(cfg).state_dict(), cfg, list("abc"))
     assert run("export", "--weights", tmp_path / "m.pth", "--output", tmp_path / "m.onnx") == 0
     assert len(Detector(tmp_path / "m.onnx")(photo())["instances"])
