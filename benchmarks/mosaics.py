@@ -9,6 +9,11 @@ from relation_rcnn.data import read_image
 Record = dict[str, Any]
 
 
+def some_photos(records: list[Record], count: int | None) -> list[Record]:
+    """This many of the records, or all, in a random order that is the same in every run."""
+    return [records[index] for index in np.random.default_rng(0).permutation(len(records))[:count]]
+
+
 def mosaics(
     records: list[Record], width: int = 4000, height: int = 3000
 ) -> list[tuple[np.ndarray, Record]]:

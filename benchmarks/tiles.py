@@ -27,7 +27,7 @@ from relation_rcnn import Detector
 from relation_rcnn.data import load_dataset, read_image
 from relation_rcnn.inference.tiles.windows import trained_side
 
-from .mosaics import Record, mosaics
+from .mosaics import Record, mosaics, some_photos
 from .timing import hardware, header, row
 
 MOST_DETECTIONS = 10_000  # of a class in an image, so that a mosaic's are all scored
@@ -132,8 +132,7 @@ def main() -> None:
     parser.add_argument("--sahi", type=float, nargs="*", default=[0.2, 0.5], metavar="OVERLAP")
     parser.add_argument("--growth", action="store_true")
     args = parser.parse_args()
-    photos = load_dataset(args.data).splits[args.split]
-    photos = [photos[i] for i in np.random.default_rng(0).permutation(len(photos))[: args.photos]]
+    photos = some_photos(load_dataset(args.data).splits[args.split], args.photos)
     side = args.side or trained_side(Detector(args.weights).cfg.INPUT)
     methods = {"Whole": (0, ours), "Tiles": (side, ours)}
     for overlap in args.sahi if find_spec("sahi") else ():
