@@ -7,7 +7,7 @@ which other windows see as no object, loses its score. The post-processor then r
 Shapes: N detections of all V windows; R of them in one region, and C around those.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -60,6 +60,7 @@ class Views(NamedTuple):
 
 def merge(
     pooled: Instances,
+    evidence: Callable[[Tensor], dict[str, Tensor]],
     views: Views,
     postprocessor: PostProcessor,
     device: torch.device,
@@ -68,8 +69,9 @@ def merge(
     """The image's detections, best first, and for each the pooled one that saw its object best.
 
     Args:
-        pooled: on the CPU, in the image's pixels, with each detection's window in `view`. For a
-            learned NMS, they also have `features`, `proposals` and, after a refiner, `iou`.
+        pooled: on the CPU, in the image's pixels, with each detection's window in `view`.
+        evidence: gives, for indices into `pooled`, what a learned NMS reads of those detections:
+            `features`, `proposals` and, after a refiner, `iou`.
         device: the post-processor's.
         scale: the factor by which a tile is resized. A learned NMS knows sizes in those pixels.
     """
@@ -83,7 +85,9 @@ def merge(
     agreed.pred_boxes, agreed.scores = Boxes(boxes), scores * (1 - 1e-6 * (pooled.view % 1000))
     rescored, final = torch.zeros_like(scores), torch.zeros_like(scores)
     for own, around in regions:
-        judged = _rescored(agreed[around].to(device), postprocessor, scale).cpu()
+        region = agreed[around]
+        region.get_fields().update(evidence(around))
+        judged = _rescored(region.to(device), postprocessor, scale).cpu()
         rescored[own] = judged[torch.searchsorted(around, own)]
     for own, around in regions:
         # The scores were final already, so the box that is left of an object keeps its own.
@@ -108,7 +112,7 @@ def _regions(boxes: Tensor, own: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     elif len(own):
         near = _touching(boxes, mine)
         overlaps = [
-            (pairwise_iou(boxes[part], mine) > NEAR_IOU).any(dim=1) for part in near.split(4096)
+            (pairwise_iou(boxes[part], mine) > NEAR_IOU).any(dim=1) for part in near.split(1024)
         ]
         yield own, near[torch.cat(overlaps)]
 

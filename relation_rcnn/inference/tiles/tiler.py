@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,9 +22,9 @@ from ..rescaling import Output
 from ..torch_backend import TorchBackend
 from .agreement import CUT, Views, merge
 from .close_ups import close_ups
+from .spool import Spool
 from .windows import Window, covering, native_side, trained_zoom
 
-SHAPES = "pred_masks", "pred_keypoints"
 EVIDENCE = "features", "proposals", "iou"  # what a learned NMS reads, beside boxes and scores
 
 
@@ -53,35 +54,42 @@ class Tiler:
         size = image.shape[0], image.shape[1]
         device = torch.device(self._cfg.MODEL.DEVICE if self._models else "cpu")
         windows, self.limit = covering(*size, self.side), None
-        with torch.inference_mode():
-            pooled, whole = self._pooled(image, windows)
-            if closer := close_ups(pooled, self.side, trained_zoom(self._cfg.INPUT)):
-                pooled = _joined([pooled, self._pooled(image, closer, len(windows))[0]])
+        with torch.inference_mode(), Spool() as spool:
+            whole = self._detect(image, windows, spool)
+            closer = close_ups(_pooled(spool, size), self.side, trained_zoom(self._cfg.INPUT))
+            if closer:
+                self._detect(image, closer, spool, len(windows))
             views = Views.of(torch.tensor(windows + closer).float(), torch.tensor(size[::-1]))
-            scale = self._native / self.side
-            merged, best = merge(pooled, views, self._postprocessor(), device, scale)
-            for name in filter(pooled.has, SHAPES):
-                merged.set(name, pooled.get(name)[best])
+            evidence, scale = partial(spool.read, EVIDENCE), self._native / self.side
+            pooled = _pooled(spool, size)
+            merged, best = merge(pooled, evidence, views, self._postprocessor(), device, scale)
+            if masks := spool.read(["mask_chances", "mask_boxes"], best):
+                merged.pred_masks = BoxMasks(masks["mask_chances"], masks["mask_boxes"], size)
+            merged.get_fields().update(spool.read(["pred_keypoints"], best))
         return whole | {"instances": merged.to(device)}
 
-    def _pooled(
-        self, image: np.ndarray, windows: list[Window], first: int = 0
-    ) -> tuple[Instances, Output]:
-        """The detections that their window's edge does not cut, and the last window's output.
+    def _detect(
+        self, image: np.ndarray, windows: list[Window], spool: Spool, first: int = 0
+    ) -> Output:
+        """Add to `spool` the detections that their window's edge does not cut.
 
         Args:
             first: the first window's number, for the detections' `view`.
+
+        Returns:
+            The last window's output.
         """
         size = image.shape[:2]
-        parts: list[Instances] = []
-        for window, output in zip(windows, self._outputs(image, windows), strict=True):
+        outputs = zip(windows, self._outputs(image, windows), strict=True)
+        for number, (window, output) in enumerate(outputs, first):
             self.limit = self.limit or self._backend.limit_reached(output["instances"])
-            found = _in_image(output["instances"].to("cpu"), window, size)
-            found.view = torch.full([len(found)], first + len(parts))
+            fields = _in_image(output["instances"].to("cpu"), window, size)
+            boxes, scores = fields["boxes"], fields["scores"]
+            fields["view"] = torch.full([len(boxes)], number)
             view = Views.of(torch.tensor([window]).float(), torch.tensor(size[::-1]))
-            uncut = view.margin(found.pred_boxes.tensor) > CUT
-            parts.append(found[uncut & found.pred_boxes.nonempty() & (found.scores > 0)])
-        return _joined(parts), output
+            kept = (view.margin(boxes) > CUT) & Boxes(boxes).nonempty() & (scores > 0)
+            spool.append({name: rows[kept] for name, rows in fields.items()})
+        return output
 
     def _outputs(self, image: np.ndarray, windows: list[Window]) -> Iterator[Output]:
         backend, whole = self._backend, Window(0, 0, image.shape[1], image.shape[0])
@@ -111,9 +119,10 @@ class Tiler:
         return NMS(iou_threshold=head.NMS_THRESH_TEST, score_threshold=lowest)
 
 
-def _joined(parts: list[Instances]) -> Instances:
-    """A part with no detections may lack some fields, so it counts only if all are empty."""
-    return Instances.cat([part for part in parts if len(part)] or parts[-1:])
+def _pooled(spool: Spool, size: tuple[int, int]) -> Instances:
+    """All detections so far, with only their small fields."""
+    fields = spool.read(["boxes", "scores", "pred_classes", "view"])
+    return Instances(size, pred_boxes=Boxes(fields.pop("boxes")), **fields)
 
 
 def _postprocessor_of(model: nn.Module) -> nn.Module | None:
@@ -128,7 +137,7 @@ def _with_evidence(models: list[Any]) -> Iterator[None]:
     def note(_: nn.Module, inputs: Any, found: Any) -> None:
         rows = inputs[0].take(found.rows)
         proposals = rows.proposals / rows.corner.repeat(2)
-        values = rows.features.bfloat16(), proposals, rows.iou  # features are most of the memory
+        values = rows.features, proposals, rows.iou
         seen.append({name: value for name, value in zip(EVIDENCE, values) if value is not None})
 
     def attach(_: nn.Module, inputs: Any, outputs: Any) -> None:
@@ -143,20 +152,21 @@ def _with_evidence(models: list[Any]) -> Iterator[None]:
         yield
 
 
-def _in_image(found: Instances, window: Window, size: tuple[int, ...]) -> Instances:
+def _in_image(found: Instances, window: Window, size: tuple[int, ...]) -> dict[str, Tensor]:
     """A window's detections in the pixels of its image, whose height and width are `size`."""
     extent, start = torch.tensor([window.width, window.height] * 2), torch.tensor(window[:2] * 2)
     scale = extent / torch.tensor(found.image_size[::-1] * 2)
     boxes = found.pred_boxes.tensor * scale + start
-    kept = filter(found.has, ("scores", "pred_classes", *EVIDENCE))
-    moved = Instances(size, pred_boxes=Boxes(boxes.clone()), **{n: found.get(n) for n in kept})
-    moved.pred_boxes.clip(size)
-    moved.scores = moved.scores.float()
+    fields = {name: found.get(name) for name in filter(found.has, ("pred_classes", *EVIDENCE))}
+    fields["boxes"] = boxes.clamp(min=0).minimum(torch.tensor(size[::-1] * 2))
+    fields["scores"] = found.scores.float()
+    if found.has("features"):  # they are most of what is held
+        fields["features"] = found.features.bfloat16()
     if found.has("proposals"):
-        moved.proposals = found.proposals * extent + start
+        fields["proposals"] = found.proposals * extent + start
     if found.has("pred_masks"):
-        moved.pred_masks = BoxMasks(found.pred_masks.chances, boxes, size)
+        fields["mask_chances"], fields["mask_boxes"] = found.pred_masks.chances, boxes
     if found.has("pred_keypoints"):
-        moved.pred_keypoints = found.pred_keypoints.float().clone()
-        moved.pred_keypoints[..., :2] = moved.pred_keypoints[..., :2] * scale[:2] + start[:2]
-    return moved
+        fields["pred_keypoints"] = points = found.pred_keypoints.float().clone()
+        points[..., :2] = points[..., :2] * scale[:2] + start[:2]
+    return fields
