@@ -25,7 +25,7 @@ from pycocotools.cocoeval import COCOeval
 
 from relation_rcnn import Detector
 from relation_rcnn.data import load_dataset, read_image
-from relation_rcnn.inference.tiles.windows import trained_side
+from relation_rcnn.inference.tiles.tile_sides import trained_side
 
 from .mosaics import Record, mosaics, some_photos
 from .timing import hardware, header, row

@@ -9,9 +9,11 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from ..checkpoints.settings import Settings
-from ..data.named_splits import Datasets, Photos, Split, photos_in, respelled
+from ..data.formats.class_names import respelled
+from ..data.named_splits import Datasets, Photos, Split, photos_in
 from ..inference.resizing import scale_of
-from ..inference.tiles.windows import corners, native_side, trained_side
+from ..inference.tiles.tile_sides import native_side, trained_side
+from ..inference.tiles.windows import corners
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Large images: each object comes out once and whole, wherever the tiles' seams fall."""
 
 import json
+import tracemalloc
 
 import cv2
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from detectron2.structures import Boxes, Instances
 from support import ROOT, STOCK, assert_same_detections, config, photo, seeded_model
 
+from benchmarks.timing import peak_bytes
 from relation_rcnn import Detector, InputError, evaluate
-from relation_rcnn.inference.tiles import agreement
+from relation_rcnn.inference.tiles import agreement, spool
 from relation_rcnn.inference.tiles.close_ups import close_ups
 from relation_rcnn.layers.boxes import pairwise_iou
 from relation_rcnn.outputs.box_masks import BoxMasks
@@ -92,6 +94,47 @@ def test_a_crowd_shares_its_close_ups():
     inside = (boxes[:, None, :2] >= windows[:, :2]) & (boxes[:, None, 2:] <= windows[:, 2:])
     assert inside.all(dim=2).any(dim=1).all() and len(windows) < 6 * (400 / 100) ** 2
     assert not close_ups(found, tile=130, zoom=1)
+
+
+def test_the_features_of_all_windows_are_never_in_memory_at_once(monkeypatch):
+    def detect(inputs):
+        outputs = white_blobs(inputs)
+        for found in (output["instances"] for output in outputs):
+            found.features = torch.ones(len(found), 2**14)
+            sizes.append(found.features.nbytes)
+        return outputs
+
+    def run():
+        tracemalloc.start()  # it sees what NumPy and Python allocate, but not PyTorch
+        try:
+            assert len(detector(image)["instances"]) == 64
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+
+    cfg, sizes, peaks = config({"MODEL.POSTPROCESSOR.NAME": "NMS"}), [], []
+    detector = Detector.from_model(cfg, seeded_model(cfg), list("abc"), threshold=0.5, tile=True)
+    monkeypatch.setattr(detector.backend, "detect", detect)
+    monkeypatch.setattr(agreement, "REGION", 16)
+    monkeypatch.setattr(spool, "IN_MEMORY", 2**16)
+    image = np.tile(np.pad(np.full((16, 16), 255, np.uint8), 12), (8, 8))
+    peaks.append(peak_bytes(run))
+    assert max(peaks) < sum(sizes) / 2
+
+
+@pytest.mark.parametrize("in_memory", [1, 200, 2**20])
+def test_a_spool_gives_back_its_rows_from_memory_and_from_a_file(in_memory, monkeypatch):
+    monkeypatch.setattr(spool, "IN_MEMORY", in_memory)
+    generator = torch.Generator().manual_seed(0)
+    table = {"a": torch.randn(40, 3, 2, generator=generator).bfloat16(), "b": torch.arange(40)}
+    with spool.Spool() as rows:
+        rows.append({"b": table["b"][:0]})  # a window with no detections may lack some fields
+        for part in torch.arange(40).split([1, 0, 20, 19]):
+            rows.append({name: values[part] for name, values in table.items()})
+            assert torch.equal(rows.read(["a"], part)["a"], table["a"][part])
+        for index in (None, torch.randint(40, [60], generator=generator)):
+            expected = {name: v if index is None else v[index] for name, v in table.items()}
+            torch.testing.assert_close(rows.read("abc", index), expected, rtol=0, atol=0)
 
 
 def test_eval_scores_a_whole_crowd_on_the_tiles_of_an_onnx_file(tmp_path, capsys):

@@ -23,7 +23,8 @@ from ..torch_backend import TorchBackend
 from .agreement import CUT, Views, merge
 from .close_ups import close_ups
 from .spool import Spool
-from .windows import Window, covering, native_side, trained_zoom
+from .tile_sides import native_side
+from .windows import Window, covering, trained_zoom
 
 EVIDENCE = "features", "proposals", "iou"  # what a learned NMS reads, beside boxes and scores
 

@@ -9,9 +9,8 @@ from detectron2.config import CfgNode
 from detectron2.structures import BoxMode
 
 from ...data import read_image
+from .tile_sides import native_side, trained_side
 
-MIN_SIDE = 32
-UNRESIZED_SIDE = 800  # of a tile, for a model that has no test size
 OVERLAP = 0.5  # so that an object of up to half a window's side is whole in one
 CONTEXT = 1.3  # a close-up's side, over its object's longer side
 MOST_ZOOM = 1.5  # of a close-up against a tile, which bounds the time that a crowd takes
@@ -48,16 +47,6 @@ class Window(NamedTuple):
             part = cv2.resize(part, inside[::-1], interpolation=cv2.INTER_AREA)
         missing = [(0, wanted - present) for wanted, present in zip(size, part.shape)]
         return np.pad(part, missing + [(0, 0)] * (part.ndim - 2), constant_values=padding)
-
-
-def native_side(options: CfgNode) -> int:
-    """The side of a square that the config's INPUT node leaves at its own size."""
-    return min(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST) or UNRESIZED_SIDE
-
-
-def trained_side(options: CfgNode) -> int:
-    """The side of the tiles in which the model sees objects at the scale that it was trained at."""
-    return max(options.TILE.SIDE or native_side(options), MIN_SIDE)
 
 
 def trained_zoom(options: CfgNode) -> float:
