@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
+from detectron2.evaluation.coco_evaluation import COCOevalMaxDets
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
@@ -81,10 +82,13 @@ class Evaluator(COCOEvaluator):
             self.split.register(),
             tasks=tasks,
             distributed=distributed,
-            max_dets_per_image=limit if limit > STOCK_LIMIT else None,
             use_fast_impl=has_compiled_evaluator(),
             kpt_oks_sigmas=sigmas,
         )
+        if limit > STOCK_LIMIT:
+            # Detectron2 leaves its compiled evaluator unless the third limit is 100. COCOeval sorts
+            # them, and then only its summary needs mending.
+            self._max_dets_per_image = [1, limit, STOCK_LIMIT]
         self.results: Results = {}
         self.detections: dict[Any, list[dict[str, Any]]] = {}  # by image id; with COCO's fields
         self.box_precision: np.ndarray | None = None
@@ -130,6 +134,8 @@ class Evaluator(COCOEvaluator):
     def _derive_coco_results(
         self, coco_eval: Any, iou_type: str, class_names: list[str] | None = None
     ) -> dict[str, float]:
+        if coco_eval is not None and coco_eval.params.maxDets[-1] > STOCK_LIMIT:
+            COCOevalMaxDets.summarize(coco_eval)
         results = super()._derive_coco_results(coco_eval, iou_type, class_names)
         if coco_eval is None:  # no detections at all is a score of 0, not an unknown one
             self.box_precision = None

@@ -4,11 +4,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+from detectron2.structures import Boxes, BoxMode, Instances
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from support import config
 
 from relation_rcnn.data.named_splits import Split
 from relation_rcnn.evaluation.error_kinds import KINDS, classify, lost_ap
+from relation_rcnn.evaluation.evaluator import Evaluator, score
 from relation_rcnn.evaluation.figures import figures
 from relation_rcnn.evaluation.matching import confusions, match
 from relation_rcnn.evaluation.thresholds import Threshold, best_threshold
@@ -155,3 +159,25 @@ def test_the_best_threshold_lies_midway_between_false_boxes_and_hits():
     assert best_threshold(matched(objects, [(0, 0, FIRST, 0.405)]), 0.38).value == 0.39
     for nothing_found in matched(objects, []), matched([], [(0, 0, FIRST, 0.9)]), matched([], []):
         assert best_threshold(nothing_found, 0.05) == (0.5, "default", None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ap_of_crowds_agrees_with_pycocotools(seed):
+    """Past 100 detections an image, the compiled evaluator runs where Detectron2's would not."""
+    rng, limit = np.random.default_rng(seed), 200
+    boxes = np.hstack([rng.integers(0, 400, (150, 2)), rng.integers(10, 90, (150, 2))])
+    near = np.tile(boxes, (2, 1)) + rng.integers(0, 6, (300, 4))
+    scores = rng.integers(1, 50, 300) / 64
+    labels = [{"bbox": b, "bbox_mode": BoxMode.XYWH_ABS, "category_id": 0} for b in boxes.tolist()]
+    record = {"image_id": 0, "file_name": "0.png", "height": 500, "width": 500}
+    split = Split("crowd/val", [record | {"annotations": labels}], ["a"], ["a"])
+    found = Instances((500, 500), scores=torch.tensor(scores))
+    found.pred_boxes = Boxes(BoxMode.convert(near, BoxMode.XYWH_ABS, BoxMode.XYXY_ABS))
+    found.pred_classes = torch.zeros(300, dtype=torch.long)
+    evaluator = Evaluator(config({"TEST.DETECTIONS_PER_IMAGE": limit}), split, ["a"])
+    results = score(evaluator, [(record, found)])["bbox"]
+    objects = [(0, 0, box, 0) for box in boxes.tolist()]
+    detections = [(0, 0, *pair) for pair in zip(near.tolist(), scores.tolist())]
+    precision = 100 * pycocotools_on(objects, detections, limit).eval["precision"][:, :, 0]
+    expected = precision.mean(), precision[0].mean(), precision[5].mean()
+    assert [results[key] for key in ("AP", "AP50", "AP75")] == pytest.approx(expected)
