@@ -10,12 +10,12 @@ from ..checkpoints.building import load_model
 from ..checkpoints.format import encode_photos
 from ..checkpoints.keywords import AnyPath, Opts, overrides
 from ..checkpoints.merging import ConfigSource
-from ..checkpoints.provenance import trained_photos
+from ..checkpoints.provenance import open_datasets, trained_photos
 from ..checkpoints.settings import Settings
 from ..checkpoints.user_modules import Imports, importing
 from ..data import read_image
-from ..data.named_splits import Datasets
 from ..errors import InputError
+from ..inference.detector import Detector
 from ..inference.headroom import DETECTIONS
 from ..inference.onnx_backend import require_onnx
 from ..modeling.crowds import limits_of, room_for
@@ -25,6 +25,7 @@ from ..outputs.earlier import Earlier
 from ..outputs.writing import partial_file
 from ..paths import SAMPLE_IMAGE
 from .graph_check import CHECK_SIZES, check_graph
+from .int8.int8_run import Int8Export
 from .onnx_graph import WholeDetector
 from .refusals import refuse_unexportable
 from .tracing import trace
@@ -40,6 +41,7 @@ def export(
     output: AnyPath = "model.onnx",
     data: AnyPath | None = None,
     format: str | None = None,
+    int8: bool = False,
     config_file: ConfigSource | None = None,
     opts: Opts = (),
     imports: Imports = (),
@@ -52,6 +54,8 @@ def export(
         output: the file's name.
         data: a dataset, on whose first image the file is checked. Default: a bundled photo.
         format: which labels to read, in a folder that holds more than one kind.
+        int8: quantize it. That calibrates on `data`'s training images, and must keep the AP on
+            its validation split to within 1.
         config_file: a YAML file or a `CfgNode`. Default: the checkpoint's own.
         opts: config overrides, as `["KEY", value, ...]` or a dictionary.
         imports: your own modules, as `--import` takes them.
@@ -61,7 +65,8 @@ def export(
         The file's path.
 
     Raises:
-        InputError: for a mistake in the arguments, or a model that cannot be exported.
+        InputError: for a mistake in the arguments, a model that cannot be exported, or one that
+            loses too much in int8.
     """
     require_onnx()
     import onnx
@@ -73,7 +78,9 @@ def export(
     settings = Settings.for_weights(config_file, weights, opts)
     cfg, model, names = load_model(settings, class_names)
     refuse_unexportable(cfg)
-    photo = Datasets(cfg).to_score()[0].records[0]["file_name"] if cfg.DATASETS.ROOT else None
+    datasets = open_datasets(settings) if cfg.DATASETS.ROOT or int8 else None
+    to_int8 = Int8Export(cfg, datasets, names) if datasets and int8 else None
+    photo = datasets.to_score()[0].records[0]["file_name"] if datasets else None
     image = read_image(photo or SAMPLE_IMAGE)
     detector = WholeDetector(cfg, model).eval().requires_grad_(False)
 
@@ -84,6 +91,8 @@ def export(
         onnx.checker.check_model(graph)
         content = graph.SerializeToString()
         compared = check_graph(content, detector, image)
+        if to_int8:
+            content = to_int8(graph, output, Detector.from_model(cfg, model, names))
     earlier = Earlier(output.parent)
     with partial_file(output) as partial:
         partial.write_bytes(content)
@@ -93,7 +102,7 @@ def export(
         if compared
         else "Like PyTorch, it finds nothing in the check image. For a stronger check, pass --data."
     )
-    logger.info("Wrote %s (%.0f MB). %s", output, len(content) / 1e6, verdict)
+    logger.info("Wrote %s (%.0f MB).%s", output, len(content) / 1e6, "" if int8 else f" {verdict}")
     earlier.report()
     return output
 

@@ -11,8 +11,8 @@ from pycocotools.cocoeval import COCOeval
 from support import config
 
 from relation_rcnn.data.named_splits import Split
+from relation_rcnn.evaluation import evaluator
 from relation_rcnn.evaluation.error_kinds import KINDS, classify, lost_ap
-from relation_rcnn.evaluation.evaluator import Evaluator, score
 from relation_rcnn.evaluation.figures import figures
 from relation_rcnn.evaluation.matching import confusions, match
 from relation_rcnn.evaluation.thresholds import Threshold, best_threshold
@@ -174,8 +174,8 @@ def test_the_ap_of_crowds_agrees_with_pycocotools(seed):
     found = Instances((500, 500), scores=torch.tensor(scores))
     found.pred_boxes = Boxes(BoxMode.convert(near, BoxMode.XYWH_ABS, BoxMode.XYXY_ABS))
     found.pred_classes = torch.zeros(300, dtype=torch.long)
-    evaluator = Evaluator(config({"TEST.DETECTIONS_PER_IMAGE": limit}), split, ["a"])
-    results = score(evaluator, [(record, found)])["bbox"]
+    scorer = evaluator.Evaluator(config({"TEST.DETECTIONS_PER_IMAGE": limit}), split, ["a"])
+    results = evaluator.score(scorer, [(record, found)])["bbox"]
     objects = [(0, 0, box, 0) for box in boxes.tolist()]
     detections = [(0, 0, *pair) for pair in zip(near.tolist(), scores.tolist())]
     precision = 100 * pycocotools_on(objects, detections, limit).eval["precision"][:, :, 0]

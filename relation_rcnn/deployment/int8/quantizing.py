@@ -1,0 +1,62 @@
+"""Putting chosen nodes in int8, with ONNX Runtime's quantizer.
+
+The result is in QDQ form: standard operators, which ONNX Runtime joins into channels-last integer
+kernels. Activations are unsigned, since signed ones leave most convolutions in float32 on x86.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .calibration import Range
+from .conversions import place_conversions
+from .selection import PRODUCTS
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
+
+
+def quantize(
+    model: "ModelProto", nodes: Sequence["NodeProto"], ranges: Mapping[str, Range]
+) -> "ModelProto":
+    """A copy of the model with these nodes in int8. `ranges` must hold their activations."""
+    import onnx
+
+    with _root_logger_kept():
+        from onnxruntime.quantization import QDQQuantizer, QuantType, calibrate, quant_utils
+
+        ends = {name: tuple(np.float32([each.low, each.high])) for name, each in ranges.items()}
+        typed = onnx.shape_inference.infer_shapes(model)
+        quant_utils.add_infer_metadata(typed)  # or it infers them again, through a temporary file
+        quantizer = QDQQuantizer(
+            typed,
+            per_channel=True,
+            # Without VNNI, x86 adds each two products in 16 bits, where weights past 64 saturate.
+            reduce_range=True,
+            weight_qType=QuantType.QInt8,
+            activation_qType=QuantType.QUInt8,
+            tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ends),
+            nodes_to_quantize=[node.name for node in nodes],
+            nodes_to_exclude=[],
+            op_types_to_quantize=list({node.op_type for node in nodes}),
+            extra_options={"OpTypesToExcludeOutputQuantization": list(PRODUCTS)},
+        )
+        result: ModelProto = quantizer.quantize_model()
+    place_conversions(result.graph, {node.name for node in nodes})
+    del result.graph.value_info[:]
+    onnx.helper.set_model_props(result, {each.key: each.value for each in model.metadata_props})
+    return result
+
+
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """The quantizer logs to the root logger, which would configure one that has no handler."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
