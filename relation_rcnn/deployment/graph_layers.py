@@ -61,7 +61,7 @@ class GraphPooler(ROIPooler):
         windows = _windows(*axis_weights(*bins, extents_of(maps, levels)[levels].int(), most, size))
 
         def pool(level: int, rows: Tensor) -> Tensor:
-            pixels = maps[level].permute(0, 2, 3, 1).squeeze(0)
+            pixels = maps[level].permute(0, 2, 3, 1)
             pooled = PoolWindows.apply(pixels, *(each[rows] for each in windows))
             return pooled.reshape(-1, size, size, int(maps[0].shape[1]))
 

@@ -13,7 +13,7 @@ from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
-from ..inference.onnx_backend import KEYPOINTS, MASKS, OUTPUTS
+from ..inference.exported.onnx_file import KEYPOINTS, MASKS, OUTPUTS
 from ..inference.resizing import input_size
 from ..modeling.roi_heads import run_box_head
 from .operators import FindKeypoints, Resize

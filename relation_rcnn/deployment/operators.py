@@ -22,12 +22,13 @@ PoolWindows (map, starts, ends, downs, heights, acrosses, widths) => (pooled) {
     first = Constant <value_ints = [0]> ()
     second = Constant <value_ints = [1]> ()
     both = Constant <value_ints = [0, 1]> ()
+    plane = Squeeze (map, first)
     always = Constant <value = bool {1}> ()
     pooled = Loop (count, always) <body = one_window (int64 i, bool go)
     => (bool go_on, float[?, ?] bins) {
         start = Gather (starts, i)
         end = Gather (ends, i)
-        window = Slice (map, start, end, both)
+        window = Slice (plane, start, end, both)
         height = Gather (heights, i)
         long_down = Gather (downs, i)
         down = Slice (long_down, first, height, second)
@@ -150,7 +151,7 @@ class PoolWindows(torch.autograd.Function):
     """Weighted sums (R, S, S x C) of the rows and the columns of R windows of one map.
 
     Args:
-        level: the map, (H, W, C).
+        level: the map, (1, H, W, C).
         starts, ends: (R, 2), each window's first row and column, and those after its last.
         downs, acrosses: (R, S, T), each bin's weights of the window's rows, and of its columns.
         heights, widths: (R, 1), how many of those T are in the window.
@@ -159,9 +160,9 @@ class PoolWindows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, level: Tensor, *windows: Tensor) -> Tensor:
         size = windows[2].shape[1]
-        pooled = level.new_zeros(len(windows[0]), size, size * level.shape[2])
+        pooled = level.new_zeros(len(windows[0]), size, size * level.shape[3])
         for bins, start, end, down, height, across, width in zip(pooled, *windows):
-            window = level[start[0] : end[0], start[1] : end[1]]
+            window = level[0, start[0] : end[0], start[1] : end[1]]
             bins[:] = down[:, :height] @ (across[:, :width] @ window).flatten(1)
         return pooled
 

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import torch
 
-from ..inference.onnx_backend import INPUT
+from ..inference.exported.onnx_file import INPUT
 from .graph_layers import use_graph_layers
 from .onnx_graph import WholeDetector
 from .operators import DOMAIN, FUNCTIONS, OPSET

@@ -57,9 +57,6 @@ def crop_pixels(
         corner: (2,), its width and height without the padding.
         unit: the grey levels that 1 in the image stands for; (3, 1, 1) to give each channel's.
     """
-    least = 2 ** (PIXEL_LEVELS - 1)  # so that the coarsest level has a pixel
-    if not torch.jit.is_tracing() and min(image.shape[2:]) < least:
-        image = F.pad(image, [0, least, 0, least])
     images = [image]
     for _ in range(PIXEL_LEVELS - 1):
         images.append(_halved(images[-1]))
@@ -70,6 +67,8 @@ def crop_pixels(
     grid = grid.reshape(-1, side**2, 2)
 
     def crop(level: int, rows: Tensor) -> Tensor:
+        if not (torch.jit.is_tracing() or len(rows)):  # a thin image's level may have no pixels
+            return image.new_empty(0, 3, side**2)
         samples = F.grid_sample(images[level], grid[rows][None], align_corners=False)
         return samples[0].transpose(0, 1)
 
