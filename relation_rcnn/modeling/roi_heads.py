@@ -166,8 +166,10 @@ class RelationROIHeads(StandardROIHeads):
         self, images: ImageList, features: dict[str, Tensor], index: int = 0
     ) -> ImageFeatures:
         """What a refiner sees of one image of a batch."""
-        one = slice(index, index + 1)
-        return ImageFeatures(images.tensor[one], [features[n][one] for n in self.box_in_features])
+        batches = [images.tensor, *(features[name] for name in self.box_in_features)]
+        if len(images) > 1:  # in an exported graph, a slice is a copy
+            batches = [batch[index : index + 1] for batch in batches]
+        return ImageFeatures(batches[0], batches[1:])
 
     def _undo_fits(self) -> None:
         """What was fitted to the frozen detector does not hold once that trains."""

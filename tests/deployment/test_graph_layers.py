@@ -24,10 +24,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # the tracer's
 def session_of(function, **example):
     module, file = nn.Module(), io.BytesIO()
     module.forward = function
-    axes = {name: list(range(value.ndim)) for name, value in example.items()}
+    axes = {name: list(range(value.ndim)) for name, value in example.items() if value.ndim > 1}
     options = {"opset_version": OPSET, "autograd_inlining": False, "dynamo": False}
     inputs = tuple(example.values())
-    torch.onnx.export(module, inputs, file, input_names=list(axes), dynamic_axes=axes, **options)
+    torch.onnx.export(module, inputs, file, input_names=[*example], dynamic_axes=axes, **options)
     return onnxruntime.InferenceSession(file.getvalue())
 
 
