@@ -4,9 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
+from typing import NoReturn
 
 from . import check, evaluate, export, predict, train, upgrade
 from .common import add_shared_arguments, guarded, split_overrides
+from .tuning import run_and_exit_quickly
 
 COMMANDS = {
     "predict": predict,
@@ -18,8 +21,24 @@ COMMANDS = {
 }
 
 
+def program() -> NoReturn:
+    """The whole process: run the command line, and exit with its status."""
+    command, args = _parse(sys.argv[1:])
+    if command is predict and not args.imports:  # a user's module may leave files open
+        run_and_exit_quickly(partial(_run, command, args))
+    sys.exit(_run(command, args))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    """Run a command line, and return its exit status."""
+    return _run(*_parse(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _run(command: ModuleType, args: argparse.Namespace) -> int:
+    return guarded(partial(command.run, args), args.imports)
+
+
+def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="relation-rcnn", description="Relation Networks for Object Detection, on Detectron2."
     )
@@ -35,4 +54,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, opts = split_overrides(words[1:])
     args = subparsers.choices[words[0]].parse_intermixed_args(arguments)
     args.opts = opts + getattr(args, "opts", [])
-    return guarded(partial(COMMANDS[words[0]].run, args), args.imports)
+    return COMMANDS[words[0]], args

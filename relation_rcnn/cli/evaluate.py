@@ -3,6 +3,7 @@
 import argparse
 
 from .common import add_class_names_argument, add_data_arguments, add_tile_argument, class_names
+from .tuning import lasting_objects
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,9 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, *, verbose: bool = False, resume: bool = False) -> int:
-    from ..evaluation.eval_run import evaluate
-    from ..outputs.console import messages
+    with lasting_objects():
+        from ..evaluation.eval_run import evaluate
+        from ..outputs.console import messages
 
     flags = "weights data format split output config_file opts tile confidence_threshold"
     keywords = {name: getattr(args, name) for name in flags.split()}

@@ -2,9 +2,11 @@
 
 import argparse
 
+from ..checkpoints.keywords import is_exported
 from ..data.formats import SAVED_FORMATS
 from ..name_lists import listed
 from .common import add_class_names_argument, add_tile_argument, class_names
+from .tuning import lasting_objects
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +61,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_on(inputs: list[str], opts: list[str], args: argparse.Namespace) -> int:
-    from ..inference.predict_run import predict
+    with lasting_objects():
+        from .. import predict
+
+        if not is_exported(args.weights):
+            from .. import Detector  # noqa: F401
 
     predict(
         inputs,

@@ -9,9 +9,14 @@ import cv2
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, run
+import torch
+from detectron2.modeling import build_model
+from support import ROOT, config, run, seeded_model
 
 from relation_rcnn import Detector
+from relation_rcnn.checkpoints.building import load_model
+from relation_rcnn.checkpoints.format import write_checkpoint
+from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.inference.exported.threads import thread_count
 
 STORED = ROOT / "tests/checkpoints/format_1"
@@ -96,6 +101,28 @@ def test_a_detector_takes_its_heads_from_the_file(with_shapes):
 def test_a_checkpoint_says_how_to_get_detectron2(tmp_path):
     _, said = command("predict", STORED / "data/0.png", "--output", tmp_path, status=1)
     assert "needs Detectron2" in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize(("more", "status"), [([], 0), (["missing.png"], 1)])
+def test_the_process_ends_with_its_status_and_all_that_it_printed(tmp_path, more, status):
+    words = "predict", STORED / "data/0.png", *more, "--weights", STORED / "model.onnx"
+    line = [sys.executable, "-m", "relation_rcnn", *words, "--output", tmp_path]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(line, cwd=ROOT, env=buffered, capture_output=True, text=True)
+    assert done.returncode == status and "Images and frames: 1." in done.stdout
+    assert json.loads((tmp_path / "detections.json").read_text())
+
+
+def test_a_part_that_a_checkpoint_lacks_still_starts_at_random(tmp_path, monkeypatch):
+    monkeypatch.setattr("relation_rcnn.checkpoints.building.LARGE", 1)
+    cfg = config({"MODEL.REFINER.ENABLED": True})
+    whole = seeded_model(cfg).state_dict()
+    stored = {key: value for key, value in whole.items() if ".refiner." not in key}
+    write_checkpoint(tmp_path / "m.pth", stored, cfg, list("abc"))
+    loaded = load_model(Settings.for_weights(weights=tmp_path / "m.pth")).model.state_dict()
+    assert all(torch.equal(loaded[key], value) for key, value in stored.items())
+    fresh = build_model(cfg).state_dict()
+    assert all(loaded[key].any() == fresh[key].any() for key in whole.keys() - stored.keys())
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs a CPU affinity")
