@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from shapely.geometry import LinearRing
-
 from ...errors import InputError
 from ..dataset import Box
 from ..limits import MAX_BOXES_PER_IMAGE, enforce
@@ -82,6 +80,8 @@ def _look_like_poses(rows: list[list[float]]) -> bool:
 
 def _is_outline(row: list[float]) -> bool:
     """Whether a ring never meets itself, or retraces an edge, as joining a mask's parts does."""
+    from shapely.geometry import LinearRing  # slow to import, and only polygons need it
+
     points = list(zip(row[0::2], row[1::2]))
     edges = {(a, b) for a, b in pairwise(points) if a != b and (0, 0) not in (a, b)}
     return LinearRing(points).is_simple or any((b, a) in edges for a, b in edges)
