@@ -21,6 +21,11 @@ INPUT, OUTPUTS = "image", ["boxes", "scores", "classes"]
 # These follow, if the model has that head: chances (M, S, S) over each box; x, y, score (M, K, 3).
 MASKS, KEYPOINTS = "masks", "keypoints"
 FEWEST_PROPOSALS = 256  # of any packaged config; taken for a file that does not state its own
+# Each of these passes slows the session's start, and none makes an exported graph faster.
+IDLE_OPTIMIZERS = [
+    *("ConstantSharing", "GatherSliceToSplitFusion", "GatherToSliceFusion", "ReshapeFusion"),
+    *("GemmActivationFusion", "MatMulScaleFusion", "MatmulTransposeFusion"),
+]
 
 File = TypeVar("File", bound="OnnxFile")
 
@@ -47,7 +52,9 @@ class OnnxFile:
         available = onnxruntime.get_available_providers()
         local = [p for p in ("CUDAExecutionProvider", "CPUExecutionProvider") if p in available]
         try:
-            self._session = onnxruntime.InferenceSession(model, options, providers=local)
+            self._session = onnxruntime.InferenceSession(
+                model, options, providers=local, disabled_optimizers=IDLE_OPTIMIZERS
+            )
             metadata = self._session.get_modelmeta().custom_metadata_map
             self.class_names: list[str] = json.loads(metadata["class_names"])
             self.detections_per_image = int(metadata["detections_per_image"])

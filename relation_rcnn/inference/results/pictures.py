@@ -11,6 +11,7 @@ from torchvision.ops import nms
 
 from ...errors import InputError
 from ...layers import RelationModule
+from ...layers.predictions import Predictions
 from ...modeling import NMS
 from ...modeling.roi_heads import to_instances
 from ...outputs.box_masks import as_arrays
@@ -66,8 +67,6 @@ class Pictures:
             model.register_forward_hook(lambda ran, *_: self._seen.update(model=ran))
             self._watch("heads", model.roi_heads)
             self._watch("postprocessor", model.roi_heads.postprocessor)
-            if model.roi_heads.refiner is not None:
-                self._watch("refiner", model.roi_heads.refiner)
         if compare:
             refined = heads.refiner is not None and heads.refiner.fitted
             if cfg.MODEL.POSTPROCESSOR.NAME != "LearnedNMS" and not refined:
@@ -86,14 +85,24 @@ class Pictures:
     ) -> dict[str, Callable[[], np.ndarray]]:
         """For each suffix of a file's name, a function that draws it and may run on any thread."""
         plans: dict[str, Callable[[], np.ndarray]] = {}
-        if self._nms is not None:
-            predictions = self._seen.get("refiner", self._seen["postprocessor"])[0][0]  # unrefined
-            greedy = as_arrays(self._shown(image, self._nms(predictions)))
-            plans[".compare"] = partial(self._side_by_side, image, greedy, found)
         if "relation" in self._seen:
             count = PANELS if fixed_size else None
             plans[".relations"] = partial(_relation_panels, image, self._related(image), count)
+        if self._nms is not None:  # last, as it runs the relation modules again
+            greedy = as_arrays(self._shown(image, self._nms(self._unfiltered())))
+            plans[".compare"] = partial(self._side_by_side, image, greedy, found)
         return plans
+
+    def _unfiltered(self) -> Predictions:
+        """What the box head gives for all of the image's proposals, as in a stock model."""
+        model, (_, features, proposals, *_) = self._seen["model"], self._seen["heads"][0]
+        heads = model.roi_heads
+        own, heads.proposal_filter = getattr(heads, "proposal_filter", None), None
+        try:
+            with torch.inference_mode(), self._context(model):
+                return heads.predict(features, proposals)[0]
+        finally:
+            heads.proposal_filter = own
 
     def _watch(self, name: str, module: torch.nn.Module) -> None:
         module.register_forward_hook(lambda _, args, out: self._seen.update({name: (args, out)}))

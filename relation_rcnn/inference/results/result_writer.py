@@ -106,7 +106,10 @@ class ResultWriter:
                 name = source.name
                 if name.suffix.lower() not in WRITABLE_SUFFIXES:
                     name = name.with_suffix(".jpg")
-                for tag, draw in self._plan(image, found).items():
+                pictures = {}
+                with self._alone(source):
+                    pictures = self._plan(image, found)
+                for tag, draw in pictures.items():
                     yield source, name.with_stem(name.stem + tag), draw
 
         def drawn(plan: Any) -> tuple[Source, Path, bytes] | None:
