@@ -28,7 +28,10 @@ SHORT_RUN = {
     "SOLVER.CHECKPOINT_PERIOD": 100,
     "TEST.EVAL_PERIOD": 600,
 }
-HEADS: dict[str, dict[str, Any]] = {"stock": STOCK, "relation": {}}
+HEADS: dict[str, dict[str, Any]] = {
+    "stock": STOCK | {"MODEL.RPN.POST_NMS_TOPK_TRAIN": 1000},
+    "relation": {},
+}
 # Each row's heads in training, and its settings in testing.
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "Stock heads": ("stock", {}),

@@ -13,6 +13,7 @@ MODEL:
     NAME: LearnedNMS
   RPN:
     PRE_NMS_TOPK_TRAIN: 1000  # as in testing, so that the head relates the same kind of set
+    POST_NMS_TOPK_TRAIN: 512  # the loss takes no more, and relations cost the square of this
 DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: False
 SOLVER:
