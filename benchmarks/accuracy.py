@@ -78,10 +78,18 @@ class Trial:
         return {"AP": results["AP"], "AP50": results["AP50"], "F1": f1}
 
 
+def as_upgraded(detectors: Detectors, name: str, loaded: Loaded) -> dict[str, float]:
+    trial, heads = Trial(detectors, name, loaded), loaded.model.roi_heads
+    return trial.measure(trial.caches(heads.refiner)[0], heads.postprocessor)
+
+
 def upgraded(detectors: Detectors, name: str, variant: str) -> Rows:
     """The rows that share the stock detector."""
     loaded = detectors.model(name, f"{variant}+upgrade")
-    trial, heads = Trial(detectors, name, loaded), loaded.model.roi_heads
+    heads = loaded.model.roi_heads
+    whole = as_upgraded(detectors, name, loaded)
+    heads.proposal_filter.threshold.zero_()  # the other rows keep every proposal
+    trial = Trial(detectors, name, loaded)
     if not heads.refiner.fitted:
         raise SystemExit(f"`upgrade` kept no refiner on {name}, so its rows cannot be measured.")
     refiners = {"Refiner, best NMS": heads.refiner}
@@ -96,11 +104,12 @@ def upgraded(detectors: Detectors, name: str, variant: str) -> Rows:
         "Stock NMS, at 0.5": trial.measure(stock, NMS(trial.cfg)),
         BASELINE: trial.measure(stock, trial.best(NMS)),
         "Best Soft-NMS": trial.measure(stock, trial.best(SoftNMS)),
-        "`upgrade`": trial.measure(refined[0], heads.postprocessor),
+        "`upgrade`": whole,
+        "`upgrade` with no proposal filter": trial.measure(refined[0], heads.postprocessor),
     }
     if variant == "stock":
         learned = detectors.model(name, "stock+nms").model.roi_heads.postprocessor
-        rows["`upgrade` with no refiner"] = trial.measure(stock, learned)
+        rows["The learned NMS alone"] = trial.measure(stock, learned)
     nms = trial.best(NMS, heads.refiner)
     return rows | {title: trial.measure(cache, nms) for title, cache in zip(refiners, refined)}
 

@@ -73,7 +73,7 @@ rpn = L(RPN)(
     batch_size_per_image=256,
     positive_fraction=0.5,
     pre_nms_topk=(1000, 1000),
-    post_nms_topk=(1000, 1000),
+    post_nms_topk=(512, 1000),
 )
 resnet = L(ResNet)(
     stem=L(BasicStem)(norm="FrozenBN"),

@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..layers import DuplicateRemoval, RelationModule
 from ..layers.contrast import Contrast
 from ..layers.nms.rivals import Rivals
+from ..layers.proposal_filter import ProposalFilter
 from ..modeling import BoxRefiner, PostProcessor
 from .format import Checkpoint
 
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Parts that a config may leave out while the rest of the checkpoint still means the same.
 OPTIONAL_PARTS = tuple(
-    f"roi_heads.{name}." for name in ("refiner", "postprocessor", "mask_head", "keypoint_head")
+    f"roi_heads.{name}."
+    for name in ("proposal_filter", "refiner", "postprocessor", "mask_head", "keypoint_head")
 )
 
 
@@ -98,7 +100,8 @@ def _safe_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
     """The key prefixes of the parts that work untrained."""
     if isinstance(module, PostProcessor) and not module.starts_safely:
         return
-    if isinstance(module, RelationModule | Contrast | BoxRefiner | Rivals | PostProcessor):
+    fitted_later = ProposalFilter | BoxRefiner | Rivals
+    if isinstance(module, RelationModule | Contrast | PostProcessor | fitted_later):
         yield prefix
     for name, child in module.named_children():
         if not (isinstance(module, DuplicateRemoval) and name == "relation"):  # it starts at random

@@ -44,7 +44,7 @@ def least_covered(predictions: Predictions, threshold: float) -> Detections:
     The next best fill up a multiple of BLOCK.
     """
     scores, classes = predictions.scores.max(dim=1)
-    rows = scores.argsort(descending=True)[: _blocks(scores > threshold)]
+    rows = scores.argsort(descending=True)[: in_blocks(scores > threshold, BLOCK)]
     found = predictions.at(rows, classes[rows])
     position = torch.arange(rows.shape[0], device=rows.device)
     tiles = [slice(None)]  # a traced loop would fix the number of rows
@@ -57,9 +57,9 @@ def least_covered(predictions: Predictions, threshold: float) -> Detections:
         above = above & (found.classes[tile, None] == found.classes[seen])
         covered.append((pairwise_iou(found.boxes[tile], found.boxes[seen]) * above).amax(dim=1))
     lowered = found.scores * (-5 * torch.cat(covered).square()).exp()
-    return found.take(lowered.argsort(descending=True)[: _blocks(lowered > threshold)])
+    return found.take(lowered.argsort(descending=True)[: in_blocks(lowered > threshold, BLOCK)])
 
 
-def _blocks(chosen: torch.Tensor) -> torch.Tensor:
-    """How many are True, rounded up to a multiple of BLOCK that is above 0."""
-    return (chosen.sum().clamp(min=1) + BLOCK - 1) // BLOCK * BLOCK
+def in_blocks(chosen: torch.Tensor, block: int) -> torch.Tensor:
+    """How many are True, rounded up to a multiple of `block` that is above 0."""
+    return (chosen.sum().clamp(min=1) + block - 1) // block * block

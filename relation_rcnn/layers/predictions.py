@@ -18,11 +18,11 @@ class Predictions(NamedTuple):
     proposals: Tensor  # (N, 4), the boxes before regression
     corner: Tensor  # (2,), the image's width and height
     iou: Tensor | None = None  # (N,), each box's IoU with its object, as a refiner predicts it
+    objectness: Tensor | None = None  # (N,), the proposals' logits
 
     def take(self, index: Tensor | slice) -> "Predictions":
-        boxes, scores, features, proposals = (field[index] for field in self[:4])
-        iou = None if self.iou is None else self.iou[index]
-        return Predictions(boxes, scores, features, proposals, self.corner, iou)
+        rows = {k: v for k, v in self._asdict().items() if v is not None and k != "corner"}
+        return self._replace(**{name: field[index] for name, field in rows.items()})
 
     def to(self, device: torch.device | str) -> "Predictions":
         return self._replace(

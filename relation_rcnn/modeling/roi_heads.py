@@ -25,6 +25,7 @@ from ..layers.constants import constant
 from ..layers.float32 import at_least_float32, full_precision
 from ..layers.nms.rivals import Rivals
 from ..layers.predictions import Detections, Predictions
+from ..layers.proposal_filter import ProposalFilter
 from .box_head import RelationBoxHead
 from .crowds import PROPOSALS_PER_DETECTION, crowd_limit
 from .deformable_pooler import DeformableROIPooler
@@ -70,6 +71,7 @@ class RelationROIHeads(StandardROIHeads):
         *,
         postprocessor: PostProcessor,
         refiner: BoxRefiner | None = None,
+        proposal_filter: ProposalFilter | None = None,
         loss_sampling: str = "random",
         max_proposals: int | None = None,
         res5: nn.Module | None = None,
@@ -80,6 +82,8 @@ class RelationROIHeads(StandardROIHeads):
             postprocessor: turns the scored boxes into detections. A threshold or limit that it was
                 not given is the box predictor's.
             refiner: corrects the boxes before that. Training the detector undoes its fit.
+            proposal_filter: drops sure background before the box head, in testing. Training
+                undoes its fit too.
             loss_sampling: "random", as in stock Detectron2, or "ohem".
             max_proposals: the number of proposals in testing; training keeps no more, unless the
                 image is crowded.
@@ -92,6 +96,7 @@ class RelationROIHeads(StandardROIHeads):
         if res5 is not None and self.mask_on:
             self.mask_pooler = self._pool
         postprocessor.take_defaults(self.stages[-1].predictor)
+        self.proposal_filter = proposal_filter
         self.refiner = refiner
         self.postprocessor = postprocessor
         self.loss_sampling = loss_sampling
@@ -109,6 +114,7 @@ class RelationROIHeads(StandardROIHeads):
         return parts | {
             "postprocessor": build_postprocessor(cfg, feature_dim(last_head)),
             "refiner": BoxRefiner(cfg, input_shape) if cfg.MODEL.REFINER.ENABLED else None,
+            "proposal_filter": ProposalFilter() if cfg.MODEL.ROI_HEADS.FILTER_PROPOSALS else None,
             "loss_sampling": cfg.MODEL.RELATION.LOSS_SAMPLING,
             "max_proposals": precomputed if cfg.MODEL.LOAD_PROPOSALS else generated,
         }
@@ -146,10 +152,13 @@ class RelationROIHeads(StandardROIHeads):
 
     def predict(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Predictions]:
         """Each image's scored boxes, as the box head gives them."""
-        boxes = [image.proposal_boxes.tensor for image in proposals]
+        boxes, logits = zip(*map(self._filtered, proposals))
         sizes = [image.image_size for image in proposals]
-        outputs = self._run_stages(features, boxes, sizes, [None] * len(boxes))
-        return [_predictions(stages, None) for stages in zip(*outputs)]
+        outputs = self._run_stages(features, list(boxes), sizes, [None] * len(boxes))
+        return [
+            _predictions(stages, None)._replace(objectness=objectness)
+            for stages, objectness in zip(zip(*outputs), logits)
+        ]
 
     def refine(
         self, images: ImageList | None, features: dict[str, Tensor], predictions: list[Predictions]
@@ -175,9 +184,20 @@ class RelationROIHeads(StandardROIHeads):
         """What was fitted to the frozen detector does not hold once that trains."""
         if self.refiner is not None:
             self.refiner.fitted.zero_()
+        if self.proposal_filter is not None:
+            self.proposal_filter.threshold.zero_()
         for module in self.postprocessor.modules():
             if isinstance(module, Rivals):
                 module.reset()
+
+    def _filtered(self, proposals: Instances) -> tuple[Tensor, Tensor | None]:
+        """The boxes that the box head looks at, and their objectness logits if they have any."""
+        boxes = proposals.proposal_boxes.tensor
+        logits = proposals.get_fields().get("objectness_logits")
+        if logits is None or self.proposal_filter is None or not self.proposal_filter.threshold:
+            return boxes, logits
+        rows = self.proposal_filter(logits)
+        return boxes[rows], logits[rows]
 
     def _pool(self, maps: list[Tensor], boxes: list[Boxes]) -> Tensor:
         x = self.box_pooler(maps, boxes)

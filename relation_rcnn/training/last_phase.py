@@ -1,4 +1,4 @@
-"""The end of a run: fitting the refiner, and the learned NMS again, to the finished detector."""
+"""The end of a run: fitting the refiner, the learned NMS again and the proposal filter."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ def has_last_phase(cfg: CfgNode, model: GeneralizedRCNN) -> bool:
 
 
 def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> None:
-    """Fit both parts as `upgrade` does, and load those that gain into `model`."""
+    """Fit the parts as `upgrade` does, and load those that gain into `model`."""
     validation = next((split for split in data.validation if split.objects), None)
     if validation:  # other processes wait meanwhile, and would time out
         stride = math.ceil(len(validation.records) / MAX_VALIDATION_IMAGES)
@@ -39,6 +39,9 @@ def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> 
     heads, parts = model.roi_heads, fitter.parts
     if isinstance(heads.postprocessor, LearnedNMS):
         fitter.fit_learned_nms()
+    fitter.fit_filter()
+    if parts.filter_threshold:
+        heads.proposal_filter.threshold.fill_(parts.filter_threshold)
     assert parts.refiner is not None
     heads.refiner.load_state_dict(parts.refiner.state_dict())
     heads.postprocessor.load_state_dict(parts.postprocessor.state_dict())

@@ -224,7 +224,7 @@ class Trainer(TrainerBase):
         validation = self.validation
         if comm.is_main_process():
             fit_last_phase(self.cfg, self.network, self.data)
-        for part in (heads.refiner, heads.postprocessor):
+        for part in filter(None, (heads.proposal_filter, heads.refiner, heads.postprocessor)):
             state = {name: value.cpu() for name, value in part.state_dict().items()}
             part.load_state_dict(comm.all_gather(state)[0])
         if validation.evaluators:

@@ -86,6 +86,10 @@ class FrozenDetector:
             watch_output(model.roi_heads.refiner.eval())
         fuse_refiner(self.backend.model.roi_heads.refiner, self.backend.precision)
 
+    def use_filter(self, threshold: float) -> None:
+        for model in self.backend.models:
+            model.roi_heads.proposal_filter.threshold.fill_(threshold)
+
     def use_postprocessor(self, postprocessor: PostProcessor) -> None:
         self.backend.model.roi_heads.postprocessor = postprocessor.eval()
 

@@ -1,17 +1,20 @@
-"""Fitting the refiner and then the learned NMS to a frozen detector, and keeping what gains."""
+"""Fitting each learned part to a frozen detector in turn, and keeping what gains."""
 
 import copy
 import logging
 import math
 from dataclasses import dataclass, field
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 
 from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Results, box_ap, summary
+from ..layers.predictions import Detections
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
+from .filter_fitting import highest_threshold
 from .frozen_detector import FrozenDetector, View, random_views
 from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
@@ -23,6 +26,7 @@ MAX_STEPS, STEPS_AN_IMAGE = 1000, 4  # for each part
 REFINER_VIEWS, NMS_VIEWS = 0.8, 0.5  # for each step
 MAX_VIEWS_OF_AN_IMAGE = 6
 STEP_SIZE_VIEWS = 100  # validation images, at most
+FILTER_HALVINGS, FILTER_TOLERANCE = 3, 0.2  # the second in AP, which any change moves by as much
 
 
 @dataclass
@@ -30,13 +34,15 @@ class Parts:
     """A model's refiner and post-processor, and how they were chosen.
 
     Attributes:
+        filter_threshold: for the proposal filter, if one was fitted.
         results: the validation results "before" and "after", and those of each part tried:
-            "refiner", then "fitted" and "unfitted" for the learned NMS.
+            "refiner", then "fitted" and "unfitted" for the learned NMS, then "filter".
         kept: the names of those tried that are in "after".
     """
 
     refiner: BoxRefiner | None
     postprocessor: PostProcessor
+    filter_threshold: float = 0.0
     results: dict[str, Results] = field(default_factory=dict)
     kept: set[str] = field(default_factory=set)
 
@@ -116,6 +122,39 @@ class PartFitter:
             unfitted = self._calibrated(with_rivals(start, cache))
             self._offer("unfitted", refiner, unfitted, to_beat="before" if stays else "after")
 
+    def fit_filter(self) -> None:
+        """Fit the proposal filter last, if it is unfitted and there are validation images.
+
+        The estimated threshold is halved until no task loses more than FILTER_TOLERANCE, and the
+        model is still as good as the one that was given.
+        """
+        parts, validate = self.parts, self.validate
+        given = self.detector.backend.model.roi_heads.proposal_filter
+        if validate is None or given is None or given.threshold:
+            return
+        postprocessor, device = parts.postprocessor.eval(), self.cfg.MODEL.DEVICE
+        cached = [image.predictions for image in validate.predictions(parts.refiner)]
+        with torch.no_grad():
+            found = [postprocessor(predictions.to(device)) for predictions in cached]
+        on_cpu = [Detections(*(field.cpu() for field in each)) for each in found]
+        if not (highest := highest_threshold(list(zip(cached, on_cpu)))):
+            return
+        unfiltered = validate(parts.refiner, postprocessor, None)
+        for halvings in range(FILTER_HALVINGS + 1):
+            validate.use_filter(threshold := highest / 2**halvings)
+            as_it_runs = validate(parts.refiner, postprocessor, None)
+            if _loses(as_it_runs, unfiltered, FILTER_TOLERANCE):
+                continue
+            found_all = validate(parts.refiner, postprocessor)
+            if not (
+                _loses(as_it_runs, self._as_given) or _loses(found_all, parts.results["before"])
+            ):
+                parts.results["filter"] = parts.results["after"] = found_all
+                parts.filter_threshold = threshold
+                parts.kept.add("filter")
+                return
+        validate.use_filter(0.0)
+
     def _calibrated(self, postprocessor: LearnedNMS) -> LearnedNMS:
         if self.validate:
             self.validate.calibrate(self._refiner, postprocessor)
@@ -143,13 +182,16 @@ class PartFitter:
             found = parts.results[name] = self.validate(refiner, postprocessor)
             if box_ap(found) <= box_ap(parts.results[to_beat]):
                 return False
-            as_it_runs = self.validate(refiner, postprocessor, None)
-            if any(as_it_runs[task]["AP"] < given["AP"] for task, given in self._as_given.items()):
+            if _loses(self.validate(refiner, postprocessor, None), self._as_given):
                 return False
             parts.results["after"] = found
         parts.kept |= {name} if refiner is parts.refiner else {name, "refiner"}
         parts.refiner, parts.postprocessor = refiner, postprocessor
         return True
+
+
+def _loses(results: Results, other: Results, tolerance: float = 0.0) -> bool:
+    return any(results[task]["AP"] < scores["AP"] - tolerance for task, scores in other.items())
 
 
 def default_steps(num_images: int) -> int:
@@ -162,6 +204,7 @@ def log_choice(parts: Parts) -> None:
         "refiner": "the refiner",
         "fitted": "the fitted learned NMS",
         "unfitted": "the learned NMS, only calibrated",
+        "filter": f"the proposal filter, at objectness {parts.filter_threshold:.2g}",
     }
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"

@@ -99,8 +99,11 @@ def _upgrade(
     if parts.refiner is not None:
         fitter.fit_refiner()
     fitter.fit_learned_nms()
+    fitter.fit_filter()
 
     model.roi_heads.refiner, model.roi_heads.postprocessor = parts.refiner, parts.postprocessor
+    if parts.filter_threshold:
+        model.roi_heads.proposal_filter.threshold.fill_(parts.filter_threshold)
     if isinstance(parts.postprocessor, LearnedNMS):
         settings.require("MODEL.POSTPROCESSOR.NAME", "LearnedNMS")
     photos = datasets.trained | photos_in(train)

@@ -62,6 +62,11 @@ class Validator:
             self._caches[refiner] = self._detector.cache(self.views, "Validating")
         return self._caches[refiner]
 
+    def use_filter(self, threshold: float) -> None:
+        """From now on, score behind a proposal filter with this threshold."""
+        self._detector.use_filter(threshold)
+        self._caches.clear()
+
     def calibrate(self, refiner: BoxRefiner | None, postprocessor: LearnedNMS) -> None:
         """Fit its confidences to these images: two numbers."""
         cache = list(without_classes(self.predictions(refiner), self._unlabelled))

@@ -1,0 +1,40 @@
+"""Estimating how high the proposal filter's threshold may be, from what a detector found."""
+
+import torch
+from torch import Tensor
+
+from ..inference.headroom import LOWEST_CHANCE
+from ..layers.boxes import iou
+from ..layers.predictions import Detections, Predictions
+
+LOST_SHARE = 0.01  # of the detections' worth, at most
+UNSEEN = 0.25  # the worth of a detection that other images may hold under any threshold
+MAX_THRESHOLD = 0.5  # a proposal that is likelier an object than not always stays
+SAME_IOU, SAME_SCORE = 0.7, 0.5  # another proposal gives the same detection from these on
+
+
+def highest_threshold(images: list[tuple[Predictions, Detections]]) -> float:
+    """The highest objectness under which only LOST_SHARE of these detections' worth lies.
+
+    A detection adds to AP if it is right, and then by about the precision at its rank. Its score
+    estimates both, so it is worth the square of that. With few detections, the result is 0.
+    """
+    images = [(rows, found.take(found.scores >= LOWEST_CHANCE)) for rows, found in images]
+    images = [(rows, found) for rows, found in images if len(found.scores)]
+    if not images:
+        return 0.0
+    objectness, order = torch.cat([_best_objectness(*image) for image in images]).sort()
+    worth = torch.cat([found.scores for _, found in images])[order].square()
+    dropped = objectness[worth.cumsum(0) + UNSEEN <= LOST_SHARE * worth.sum()]
+    return min(float(dropped[-1]), MAX_THRESHOLD) if len(dropped) else 0.0
+
+
+def _best_objectness(predictions: Predictions, found: Detections) -> Tensor:
+    """For each detection (M,), the highest objectness among the proposals that would give it."""
+    assert predictions.objectness is not None
+    rows = torch.arange(len(predictions.scores), device=found.rows.device)
+    others = predictions.at(*torch.broadcast_tensors(rows, found.classes[:, None]))
+    own = predictions.at(found.rows, found.classes)
+    same = iou(others.boxes, own.boxes[:, None]) >= SAME_IOU
+    same &= others.scores >= SAME_SCORE * own.scores[:, None]
+    return (predictions.objectness.float().sigmoid() * same).amax(dim=1)
