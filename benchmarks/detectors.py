@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from relation_rcnn.checkpoints import from_torchvision
 from relation_rcnn.checkpoints.building import Loaded, load_model
-from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.keywords import as_opts
 from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.cli.tuning import tune_process
 from relation_rcnn.data.named_splits import Datasets, Split

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.keywords import as_opts
 from relation_rcnn.paths import FPN
 
 from .detectors import Detectors, parse_arguments

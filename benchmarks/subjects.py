@@ -9,7 +9,7 @@ from torch import Tensor
 
 from relation_rcnn.checkpoints.building import load_model
 from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
-from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.keywords import as_opts
 from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.paths import FPN

@@ -16,7 +16,6 @@ from ..outputs.console import some_of
 from ..paths import CONFIGS
 from .defaults import own_defaults
 from .format import Checkpoint
-from .keywords import as_opts  # noqa: F401
 from .unknown_keys import UPSTREAM_KEYS, flatten, is_dumped, meant_key, new_keys
 
 ConfigSource: TypeAlias = str | PathLike[str] | CfgNode  # a YAML file, or a config in memory

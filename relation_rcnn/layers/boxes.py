@@ -4,13 +4,14 @@ from torch import Tensor
 
 
 def area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    x1, y1, x2, y2 = boxes.unbind(-1)
+    return (x2 - x1) * (y2 - y1)
 
 
 def intersection(a: Tensor, b: Tensor) -> Tensor:
     """The areas shared by boxes (..., 4) whose leading shapes broadcast."""
-    ax1, ay1, ax2, ay2 = (side.contiguous() for side in a.unbind(-1))
-    bx1, by1, bx2, by2 = (side.contiguous() for side in b.unbind(-1))
+    ax1, ay1, ax2, ay2 = a.movedim(-1, 0).contiguous().unbind()
+    bx1, by1, bx2, by2 = b.movedim(-1, 0).contiguous().unbind()
     width = (ax2.minimum(bx2) - ax1.maximum(bx1)).relu_()
     return width * (ay2.minimum(by2) - ay1.maximum(by1)).relu_()
 

@@ -75,7 +75,7 @@ def find_overlaps(candidates: Detections) -> Overlaps:
                 weight > 0,
             )
         )
-    whole = Overlaps(*(torch.cat(field, dim=1) for field in zip(*parts)))
+    whole = Overlaps(*(torch.cat(field, dim=1) for field in zip(*parts))) if parts[1:] else parts[0]
     first = torch.arange(groups, device=scores.device)[:, None, None] * count
     return whole._replace(neighbours=whole.neighbours + first)
 
