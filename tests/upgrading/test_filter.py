@@ -1,0 +1,83 @@
+"""The proposal filter: what it drops, how it is fitted, and when its fit is undone."""
+
+import numpy as np
+import pytest
+import torch
+from support import SMALL_INPUT, photo, run
+
+from relation_rcnn import Detector
+from relation_rcnn.checkpoints.format import read_checkpoint
+from relation_rcnn.layers.predictions import Predictions
+from relation_rcnn.layers.proposal_filter import BLOCK, ProposalFilter
+from relation_rcnn.upgrading import filter_fitting, learned_parts
+
+THRESHOLD = "roi_heads.proposal_filter.threshold"
+
+
+def threshold_in(folder):
+    return float(read_checkpoint(str(folder / "model_final.pth")).weights[THRESHOLD])
+
+
+def proposals_seen(image, *opts):
+    detector, seen = Detector(opts=["MODEL.PRECISION", "float32", *opts]), []
+    head = detector.backend.model.roi_heads.box_head
+    head.register_forward_hook(lambda _, inputs, features: seen.append(len(features)))
+    return detector(image)["instances"], seen[0]
+
+
+def test_the_bundled_model_looks_at_few_proposals_in_an_empty_image():
+    assert proposals_seen(np.full((480, 640, 3), 128, np.uint8))[1] == BLOCK
+    found, count = proposals_seen(photo("cat"))
+    whole, every = proposals_seen(photo("cat"), "MODEL.ROI_HEADS.FILTER_PROPOSALS", False)
+    assert count < every == 256
+    assert found.pred_classes[0] == whole.pred_classes[0]
+    assert found.scores[0].item() == pytest.approx(whole.scores[0].item(), abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_keeps_all_above_the_threshold_and_then_the_next_best(seed):
+    torch.manual_seed(seed)
+    logits, module = 3 * torch.randn(seed * 11) - 3, ProposalFilter()
+    module.threshold.fill_(torch.rand(()) / 2)
+    kept, above = module(logits), int((logits.sigmoid() > module.threshold).sum())
+    assert logits[kept].equal(logits.sort(descending=True).values[: len(kept)])
+    assert above <= len(kept) <= above + BLOCK
+    assert len(kept) == len(logits) or (len(kept) and len(kept) % BLOCK == 0)
+
+
+def scene(*objectness, same_place):
+    """Sure detections, the last of which wins, with these proposals."""
+    count = len(objectness)
+    boxes = torch.tensor([0.0, 0, 9, 9]) + (0 if same_place else 20) * torch.arange(count)[:, None]
+    fields = boxes[:, None], torch.full((count, 1), 0.9), torch.zeros(count, 1), boxes
+    rows = Predictions(*fields, boxes[-1, 2:], objectness=torch.tensor(objectness).logit())
+    return rows, rows.at(torch.tensor([count - 1]), torch.tensor([0]))
+
+
+def test_the_estimate_spares_objects_that_only_a_weak_proposal_finds():
+    replaceable, alone = (scene(0.4, 0.02, same_place=same) for same in (True, False))
+    assert filter_fitting.highest_threshold([replaceable] * 300) == pytest.approx(0.4)
+    assert filter_fitting.highest_threshold([replaceable] * 290 + [alone] * 10) == pytest.approx(
+        0.02
+    )
+    assert filter_fitting.highest_threshold([replaceable] * 50) == 0  # too few to tell
+    assert filter_fitting.highest_threshold([]) == 0
+
+
+def test_upgrade_lowers_a_threshold_that_loses_ap(trained, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(learned_parts, "highest_threshold", lambda images: 0.4)
+    monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
+    monkeypatch.setattr(learned_parts.PartFitter, "fit_learned_nms", lambda self: None)
+    monkeypatch.setattr(
+        ProposalFilter, "count", lambda self, logits: 1 if self.threshold > 0.15 else len(logits)
+    )
+    flags = "--data", shapes, "--weights", trained / "model_final.pth"
+    assert run("upgrade", *flags, "--output", tmp_path) == 0
+    assert threshold_in(tmp_path) == pytest.approx(0.1)
+
+
+def test_training_undoes_the_fit(shapes, tmp_path):
+    assert Detector().backend.model.roi_heads.proposal_filter.threshold > 0
+    settings = SMALL_INPUT | {"SOLVER.MAX_ITER": 1, "MODEL.REFINER.ENABLED": False}
+    assert run("train", "--data", shapes, "--output", tmp_path, settings) == 0
+    assert threshold_in(tmp_path) == 0
