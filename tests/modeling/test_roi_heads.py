@@ -98,7 +98,7 @@ def test_ground_truth_never_reaches_the_proposals_or_the_candidates(settings):
     heads.postprocessor.losses = lambda predictions, _: seen.append(predictions[0]) or {}
     losses_of(heads, None, maps(), boxes, [example(5)["instances"]])
     (tested,) = heads.eval().predict(maps(), boxes)
-    torch.testing.assert_close(seen[0], tested, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(seen[0], tested._replace(objectness=None), atol=1e-3, rtol=1e-4)
 
 
 def test_ohem_takes_the_highest_losses():
