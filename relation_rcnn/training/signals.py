@@ -34,4 +34,4 @@ class DeferredSignals:
             with suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping once this step, and any validation after it, is done.\n")
         if hasattr(signal, "SIGCHLD"):  # PyTorch would raise, mid-save, as its workers die
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
