@@ -20,7 +20,7 @@ lint: setup
 gpu: setup
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU found')"
 	$(BIN)/python -m pytest tests/test_cuda.py
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed inference folder nms training layers
 
 $(ENV)/.created:
 	$(PYTHON) -m pip install --quiet --upgrade --target .bootstrap py-rattler

@@ -7,6 +7,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor
 
+from relation_rcnn import export
 from relation_rcnn.checkpoints.building import load_model
 from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
 from relation_rcnn.checkpoints.keywords import as_opts
@@ -45,6 +46,13 @@ def with_every_part(upgraded_r50: str, path: Path) -> str:
             value.fill_(1e-9)  # it changes no detection, but a module at zero would be skipped
     write_checkpoint(path, weights, cfg, names)
     return str(path)
+
+
+def exported(weights: str, path: Path, int8_data: Path | None = None) -> str:
+    """The model as an ONNX file, in int8 if there is data for that. An existing file is kept."""
+    if not path.exists():
+        export(weights=weights, output=path, data=int8_data, int8=int8_data is not None)
+    return str(path.resolve())
 
 
 def clustered_boxes(count: int, objects: int = 30) -> Tensor:

@@ -1,0 +1,1 @@
+"""Ours against each baseline. `python -m benchmarks.speed` prints one table."""
