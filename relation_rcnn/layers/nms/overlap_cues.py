@@ -28,6 +28,8 @@ class Overlaps(NamedTuple):
     support: Tensor  # (G, M, 3): score mass that overlaps loosely, closely, and from above
     neighbours: Tensor  # (G, M, J), indices into the G x M candidates
     is_neighbour: Tensor  # (G, M, J); False where there are fewer than J
+    shared: Tensor  # (G, M, J), the area in common with each
+    overlap: Tensor  # (G, M, J), the IoU with each
 
 
 @torch.no_grad()
@@ -42,37 +44,39 @@ def find_overlaps(candidates: Detections) -> Overlaps:
         step = max((CPU_TILE if scores.is_cpu else GPU_TILE) // scores.numel(), 16)
         tiles = [slice(start, start + step) for start in range(0, count, step)]
 
-    parts, covered = [], scores[:, :0]
+    parts, covered, column = [], scores[:, :0], scores[..., None]
     for rows in tiles:
         seen = slice(rows.stop)  # no later candidate is above one of these rows
+        own, own_areas = position[rows, None], areas[:, rows, None]
         same = classes[:, rows, None] == classes[:, None]
         shared = intersection(boxes[:, rows, None], boxes[:, None]) * same
-        overlap = shared / (areas[:, rows, None] + areas[:, None] - shared)
-        is_above = (position[rows, None] > position[seen]).to(scores.dtype)
-        above = overlap[..., seen] * is_above
-        covered = torch.cat([covered, above.amax(dim=2)], dim=1)
+        overlap = shared / (own_areas + areas[:, None] - shared)
+        is_above = (own > position).to(scores.dtype)
+        above = overlap[..., seen] * is_above[:, seen]
+        highest = above.amax(dim=2)
+        covered = torch.cat([covered, highest], dim=1)
         above = above * above
-        confident = (
-            shared[..., seen] * is_above * (scores[:, seen] * (1 - covered))[:, None].square()
-        )
+        certainty = (scores[:, seen] * (1 - covered)).square()[:, None]
+        confident = shared[..., seen] * is_above[:, seen] * certainty
 
         close = overlap * overlap
-        loose_mass = close @ scores[..., None]
-        close_mass = (close * close * close) @ scores[..., None]
+        masses = [close @ column, (close * close * close) @ column, above @ column[:, seen]]
         preference = close * root_scores
-        preference = torch.cat(
-            [preference[..., seen] * (1 + is_above), preference[..., rows.stop or count :]], dim=2
-        )
+        preference = preference.addcmul(preference, is_above)  # one above counts twice
         weight, neighbours = F.pad(preference, (0, NEIGHBOURS)).topk(NEIGHBOURS, sorted=True)
+        real = weight > 0
+        neighbours = torch.where(real, neighbours, own)
         parts.append(
             Overlaps(
-                covered[:, rows],
-                (above - covered.square()[:, None]).amax(dim=2).clamp(min=0),
+                highest,
+                (above - covered.square()[:, None]).amax(dim=2).relu(),
                 confident.amax(dim=2) / areas[:, rows],
-                (confident @ (1 / areas[:, seen, None]))[..., 0].clamp(max=3),
-                torch.cat([loose_mass, close_mass, above @ scores[:, seen, None]], dim=2),
-                torch.where(weight > 0, neighbours, position[rows, None]),
-                weight > 0,
+                (confident / areas[:, None, seen]).sum(dim=2).clamp(max=3),
+                torch.cat(masses, dim=2),
+                neighbours,
+                real,
+                shared.gather(2, neighbours),
+                overlap.gather(2, neighbours),
             )
         )
     whole = Overlaps(*(torch.cat(field, dim=1) for field in zip(*parts))) if parts[1:] else parts[0]
@@ -91,57 +95,62 @@ def describe(candidates: Detections, overlaps: Overlaps, predictions: Prediction
     """The network's inputs, each of about unit size."""
     boxes, scores, _, rows = candidates
     sides = (boxes[..., 2:] - boxes[..., :2]).clamp(min=1)
-    areas = sides[..., 0] * sides[..., 1]
-    logits = _log(scores, 1e-4) - _log(1 - scores, 1e-4)
+    width, height = sides.unbind(dim=-1)
+    areas = width * height
+    logits = ((scores + 1e-4) / (1 + 1e-4 - scores)).log() / 2
 
-    index = overlaps.neighbours
+    index, overlap = overlaps.neighbours, overlaps.overlap
     own = torch.arange(scores.numel(), device=scores.device).view_as(scores)[..., None]
-    others = boxes.flatten(0, 1)[index]
-    shared = intersection(boxes[..., None, :], others)
-    overlap = iou(boxes[..., None, :], others)
+    table = torch.cat([boxes, torch.stack([areas, logits, scores], dim=-1)], dim=-1)
+    others = F.embedding(index, table.flatten(0, 1))
+    other_boxes = others[..., :4]
+    other_areas, other_logits, other_scores = others[..., 4:].unbind(dim=-1)
     is_above = (index < own).to(scores.dtype)
     pairs = [
         overlap,
         overlap * is_above,
         is_above,
         (index == own).to(scores.dtype),
-        shared / areas[..., None],
-        shared / areas.flatten()[index],
-        (logits.flatten()[index] - logits[..., None]) / 2,
+        overlaps.shared / areas[..., None],
+        overlaps.shared / other_areas,
+        (other_logits - logits[..., None]) / 2,
         _small(1 - overlap),
     ]
 
     # How well the neighbours agree on the box is the best sign of how well it fits.
-    votes = (overlap.square().square() * scores.flatten()[index] * overlaps.is_neighbour)[..., None]
+    votes = (overlap.square().square() * other_scores * overlaps.is_neighbour)[..., None]
     votes = votes / votes.sum(dim=2, keepdim=True).clamp(min=1e-9)
-    consensus = (votes * others).sum(dim=2)
-    spread = (votes * (others - consensus[..., None, :]).abs()).sum(dim=2)
+    consensus = (votes * other_boxes).sum(dim=2)
+    spread = (votes * (other_boxes - consensus[..., None, :]).abs()).sum(dim=2)
     spread = spread / torch.cat([sides, sides], dim=-1)
-    at_edge = torch.cat([boxes[..., :2] < 1, boxes[..., 2:] > predictions.corner - 1], dim=-1)
+    proposals = predictions.proposals[rows]
+    agreement, unmoved = iou(boxes[None], torch.stack([consensus, proposals])).unbind()
+    gaps = 1 - torch.stack([overlaps.covered, agreement, unmoved])
+    spreads = torch.stack([spread.mean(dim=-1), spread.amax(dim=-1)])
+    uncovered, dissent, moved, mean_spread, widest = _small(torch.cat([gaps, spreads])).unbind()
     portable = [
         logits / 2,
         scores,
         overlaps.covered,
-        _small(1 - overlaps.covered),
+        uncovered,
         overlaps.decay,
         overlaps.inside,
         overlaps.around,
-        _small(spread.mean(dim=-1)),
-        _small(spread.amax(dim=-1)),
-        _small(1 - iou(boxes, consensus)),
+        mean_spread,
+        widest,
+        dissent,
         (predictions.scores.sum(dim=1)[rows] - scores).clamp(max=1),  # its other classes
     ]
 
-    proposals = predictions.proposals[rows]
-    unmoved = iou(boxes, proposals)
+    margins = torch.cat([boxes[..., :2], predictions.corner - boxes[..., 2:]], dim=-1)
     local = [
         *_log(overlaps.support, 0.01).unbind(dim=-1),
-        at_edge.to(scores.dtype).sum(dim=-1) / 2,
+        (margins < 1).to(scores.dtype).sum(dim=-1) / 2,
         unmoved,
-        _small(1 - unmoved),
+        moved,
         (areas / area(proposals).clamp(min=1)).log().clamp(-2, 2),
         areas.log() / 2 - 4,
-        (sides[..., 0] / sides[..., 1]).log().abs(),
+        (width / height).log().abs(),
     ]
     return Cues(*(torch.stack(cues, dim=-1) for cues in (portable, local, pairs)))
 
