@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 # Detectron2 is a peer dependency: it is not on PyPI, so it cannot be listed here.
 setup(
     name="relation-rcnn",
-    version="0.2.0",
+    version="0.3.0",
     description="Relation Networks for Object Detection, as a Detectron2 extension",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -38,5 +38,5 @@ setup(
         "onnx": ["onnx", "onnxruntime"],
         "dev": ["pytest", "pytest-xdist", "ruff", "mypy"],
     },
-    entry_points={"console_scripts": ["relation-rcnn = relation_rcnn.cli:main"]},
+    entry_points={"console_scripts": ["relation-rcnn = relation_rcnn.cli:program"]},
 )

@@ -3,6 +3,7 @@ _BASE_: base_fpn.yaml
 MODEL:
   ROI_HEADS:
     NAME: RelationROIHeads
+    FILTER_PROPOSALS: True
   ROI_BOX_HEAD:
     NAME: RelationBoxHead
   RELATION:
@@ -12,7 +13,7 @@ MODEL:
   POSTPROCESSOR:
     NAME: LearnedNMS
   RPN:
-    PRE_NMS_TOPK_TRAIN: 1000  # as in testing, so that the head relates the same kind of set
+    PRE_NMS_TOPK_TRAIN: 1000  # as in testing, so that the head relates the same kind of proposals
     POST_NMS_TOPK_TRAIN: 512  # the loss takes no more, and relations cost the square of this
 DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: False

@@ -24,7 +24,7 @@ def add_relation_config(cfg: CfgNode) -> None:
     relation.CONTRAST = False  # add how each proposal differs from the others
     relation.LOSS_SAMPLING = "random"  # or "ohem": the proposals with the highest loss
 
-    cfg.MODEL.ROI_HEADS.FILTER_PROPOSALS = True  # drop sure background, once that is fitted
+    cfg.MODEL.ROI_HEADS.FILTER_PROPOSALS = False  # drop sure background, once that is fitted
     cfg.MODEL.ROI_BOX_HEAD.DEFORMABLE_POOLING = False  # learn an offset for each bin of a box
 
     cfg.MODEL.REFINER = CfgNode()

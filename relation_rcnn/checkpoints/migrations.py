@@ -8,11 +8,12 @@ def _from_1(config: dict[str, Any]) -> None:
     config["DATASETS"] = config.get("DATASETS", {}) | {"HOLD_OUT": "shuffled"}
 
 
+FORMAT_VERSION = 3  # it adds the proposal filter, and needs no change to a file of format 2
 MIGRATIONS = {1: _from_1}  # each takes a stored config from that version to the next
-FORMAT_VERSION = max(MIGRATIONS) + 1
 
 
 def migrate(config: dict[str, Any], version: int) -> None:
     """Change a config that was stored in this version of the format, in place."""
-    for step in range(version, FORMAT_VERSION):
-        MIGRATIONS[step](config)
+    for source, migration in MIGRATIONS.items():
+        if version <= source:
+            migration(config)

@@ -103,7 +103,7 @@ def guarded(run: Callable[[], int], imports: Sequence[str] = ()) -> int:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
         message, status = f"Error: {cause}", 1
     except ModuleNotFoundError as error:
-        if error.name != "detectron2":
+        if error.name not in ("detectron2", "torch", "torchvision", "fvcore"):
             raise
         message, status = f"Error: {MISSING_DETECTRON2}", 1
     except Interrupted as stop:

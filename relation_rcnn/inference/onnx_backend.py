@@ -14,17 +14,7 @@ from ..checkpoints.settings import Settings
 from ..errors import InputError
 from ..outputs.box_masks import BoxMasks
 from ..outputs.detections import DetectionArrays
-from .exported.onnx_file import INPUT, KEYPOINTS, MASKS, OUTPUTS, OnnxFile
-
-__all__ = [
-    "INPUT",
-    "KEYPOINTS",
-    "MASKS",
-    "OUTPUTS",
-    "OnnxBackend",
-    "exported_config",
-    "require_onnx",
-]
+from .exported.onnx_file import OnnxFile
 
 
 def require_onnx() -> None:

@@ -97,8 +97,11 @@ def predict(
         raise InputError(f"--frame-step is {frame_step}; it must be above 0.")
     sources = find_sources(words, Path(output), webcam=webcam)
     detector: BaseDetector[Any] | None = None
-    if weights and is_exported(weights) and not (config_file or opts or tile):
-        detector = OnnxDetector(fspath(weights), class_names, tile)
+    if weights and is_exported(weights):
+        if show_relations or compare:
+            raise InputError("--show-relations and --compare need a PyTorch checkpoint.")
+        if not (config_file or opts or tile):
+            detector = OnnxDetector(fspath(weights), class_names, tile)
     if detector is None or detector.tile:  # the file may ask for tiles, which PyTorch merges
         detector = _torch_detector(
             weights, config_file, opts=overrides(opts), class_names=class_names, tile=tile

@@ -11,7 +11,7 @@ BLOCK = 32  # layers are prepared for each number of proposals, so few numbers a
 class ProposalFilter(nn.Module):
     """Keeps the proposals whose objectness is above a threshold, so that an empty image is cheap.
 
-    Each RPN scores in its own way, so `upgrade` and the end of `train` fit the threshold.
+    Each RPN scores in its own way, so the threshold is fitted, after the refiner.
 
     Attributes:
         threshold: on the objectness, as a probability. It is 0 until it is fitted.

@@ -58,8 +58,8 @@ class StageOutput(NamedTuple):
 class RelationROIHeads(StandardROIHeads):
     """`StandardROIHeads` for any box head with any post-processor.
 
-    The box head sees the same kind of proposal set in training as in testing, and only the loss
-    is sampled. Ground-truth boxes added in training are never keys or candidates.
+    In training as in testing, the box head sees the RPN's best proposals, whatever their labels.
+    Only the loss is sampled. Ground-truth boxes added in training are never keys or candidates.
     Under a C4 config, they take the place of `Res5ROIHeads`.
     """
 

@@ -40,7 +40,7 @@ def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> 
     if isinstance(heads.postprocessor, LearnedNMS):
         fitter.fit_learned_nms()
     fitter.fit_filter()
-    if parts.filter_threshold:
+    if parts.filter_threshold is not None:
         heads.proposal_filter.threshold.fill_(parts.filter_threshold)
     assert parts.refiner is not None
     heads.refiner.load_state_dict(parts.refiner.state_dict())

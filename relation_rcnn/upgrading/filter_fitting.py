@@ -1,9 +1,11 @@
 """Estimating how high the proposal filter's threshold may be, from what a detector found."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from ..inference.headroom import LOWEST_CHANCE
+from ..inference.proposal_count import LOWEST_CHANCE
 from ..layers.boxes import iou
 from ..layers.predictions import Detections, Predictions
 
@@ -13,18 +15,22 @@ MAX_THRESHOLD = 0.5  # a proposal that is likelier an object than not always sta
 SAME_IOU, SAME_SCORE = 0.7, 0.5  # another proposal gives the same detection from these on
 
 
-def highest_threshold(images: list[tuple[Predictions, Detections]]) -> float:
+def highest_threshold(images: Iterable[tuple[Predictions, Detections]]) -> float:
     """The highest objectness under which only LOST_SHARE of these detections' worth lies.
 
     A detection adds to AP if it is right, and then by about the precision at its rank. Its score
     estimates both, so it is worth the square of that. With few detections, the result is 0.
     """
-    images = [(rows, found.take(found.scores >= LOWEST_CHANCE)) for rows, found in images]
-    images = [(rows, found) for rows, found in images if len(found.scores)]
-    if not images:
+    pairs = []
+    for predictions, found in images:
+        found = found.take(found.scores >= LOWEST_CHANCE)
+        if len(found.scores):
+            best = _best_objectness(predictions.to(found.rows.device), found)
+            pairs.append(torch.stack([best, found.scores.square()]))
+    if not pairs:
         return 0.0
-    objectness, order = torch.cat([_best_objectness(*image) for image in images]).sort()
-    worth = torch.cat([found.scores for _, found in images])[order].square()
+    table = torch.cat(pairs, dim=1)
+    objectness, worth = table[:, table[0].argsort()]
     dropped = objectness[worth.cumsum(0) + UNSEEN <= LOST_SHARE * worth.sum()]
     return min(float(dropped[-1]), MAX_THRESHOLD) if len(dropped) else 0.0
 

@@ -20,7 +20,7 @@ from ..inference.overflow import watch_output
 from ..inference.read_ahead import ahead
 from ..inference.tiles.windows import corners, random_window, read_window, window_of
 from ..inference.torch_backend import TorchBackend
-from ..layers.predictions import Predictions
+from ..layers.predictions import Detections, Predictions
 from ..modeling import BoxRefiner, PostProcessor
 from ..modeling.crowds import room_for
 from ..modeling.refiner import ImageFeatures
@@ -86,9 +86,12 @@ class FrozenDetector:
             watch_output(model.roi_heads.refiner.eval())
         fuse_refiner(self.backend.model.roi_heads.refiner, self.backend.precision)
 
-    def use_filter(self, threshold: float) -> None:
+    def use_filter(self, threshold: float) -> bool:
+        """Set the proposal filter's threshold, and say whether that changed it."""
+        changed = bool(self.backend.model.roi_heads.proposal_filter.threshold != threshold)
         for model in self.backend.models:
             model.roi_heads.proposal_filter.threshold.fill_(threshold)
+        return changed
 
     def use_postprocessor(self, postprocessor: PostProcessor) -> None:
         self.backend.model.roi_heads.postprocessor = postprocessor.eval()
@@ -133,14 +136,21 @@ class FrozenDetector:
 
 
 @torch.no_grad()
+def postprocessed(
+    image: CachedPredictions, postprocessor: PostProcessor, cfg: CfgNode
+) -> Detections:
+    """One image's detections, under the limits that its labels call for."""
+    with room_for(postprocessor.eval(), limit_of(image.record, cfg)):
+        return postprocessor(image.predictions.to(cfg.MODEL.DEVICE))
+
+
 def detections_in(
     cache: Iterable[CachedPredictions], postprocessor: PostProcessor, cfg: CfgNode
 ) -> Iterator[tuple[dict[str, Any], Instances]]:
     """Each image's record, with the detections in its original coordinates."""
-    for record, predictions, target in cache:
-        with room_for(postprocessor.eval(), limit_of(record, cfg)):
-            found = postprocessor(predictions.to(cfg.MODEL.DEVICE))
-        instances = to_instances(found, target.image_size)
+    for image in cache:
+        record = image.record
+        instances = to_instances(postprocessed(image, postprocessor, cfg), image.target.image_size)
         yield record, detector_postprocess(instances, record["height"], record["width"])
 
 

@@ -4,18 +4,17 @@ import copy
 import logging
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 
 from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Results, box_ap, summary
-from ..layers.predictions import Detections
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
 from .filter_fitting import highest_threshold
-from .frozen_detector import FrozenDetector, View, random_views
+from .frozen_detector import FrozenDetector, View, postprocessed, random_views
 from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
@@ -34,7 +33,7 @@ class Parts:
     """A model's refiner and post-processor, and how they were chosen.
 
     Attributes:
-        filter_threshold: for the proposal filter, if one was fitted.
+        filter_threshold: the proposal filter's, or None if the model has none.
         results: the validation results "before" and "after", and those of each part tried:
             "refiner", then "fitted" and "unfitted" for the learned NMS, then "filter".
         kept: the names of those tried that are in "after".
@@ -42,7 +41,7 @@ class Parts:
 
     refiner: BoxRefiner | None
     postprocessor: PostProcessor
-    filter_threshold: float = 0.0
+    filter_threshold: float | None = None
     results: dict[str, Results] = field(default_factory=dict)
     kept: set[str] = field(default_factory=set)
 
@@ -80,7 +79,10 @@ class PartFitter:
         self.steps = steps or default_steps(len(self.records))
         self._unlabelled = list(set.intersection(*(set(s.lacks(class_names)) for s in train)))
         self._feature_dim = feature_dim(model.roi_heads.stages[-1].head)
-        self.parts = Parts(model.roi_heads.refiner, model.roi_heads.postprocessor)
+        heads = model.roi_heads
+        self.parts = Parts(heads.refiner, heads.postprocessor)
+        if heads.proposal_filter is not None:
+            self.parts.filter_threshold = float(heads.proposal_filter.threshold)
         if self.validate:
             before = self.validate(self.parts.refiner, self.parts.postprocessor)
             self.parts.results = {"before": before, "after": before}
@@ -123,37 +125,42 @@ class PartFitter:
             self._offer("unfitted", refiner, unfitted, to_beat="before" if stays else "after")
 
     def fit_filter(self) -> None:
-        """Fit the proposal filter last, if it is unfitted and there are validation images.
+        """Fit the proposal filter last, if there is one and there are validation images.
 
-        The estimated threshold is halved until no task loses more than FILTER_TOLERANCE, and the
-        model is still as good as the one that was given.
+        The estimated threshold is halved, and in the end 0 is tried, until no task loses more than
+        FILTER_TOLERANCE to the filter and the model is still as good as the one that was given.
         """
         parts, validate = self.parts, self.validate
-        given = self.detector.backend.model.roi_heads.proposal_filter
-        if validate is None or given is None or given.threshold:
+        if validate is None or parts.filter_threshold is None:
             return
-        postprocessor, device = parts.postprocessor.eval(), self.cfg.MODEL.DEVICE
-        cached = [image.predictions for image in validate.predictions(parts.refiner)]
-        with torch.no_grad():
-            found = [postprocessor(predictions.to(device)) for predictions in cached]
-        on_cpu = [Detections(*(field.cpu() for field in each)) for each in found]
-        if not (highest := highest_threshold(list(zip(cached, on_cpu)))):
+        score = partial(validate, parts.refiner, parts.postprocessor)
+        validate.use_filter(0.0)
+        highest = highest_threshold(
+            (image.predictions, postprocessed(image, parts.postprocessor, self.cfg))
+            for image in validate.predictions(parts.refiner)
+        )
+        thresholds = [highest / 2**count for count in range(FILTER_HALVINGS + 1) if highest]
+        if parts.filter_threshold:
+            thresholds.append(0.0)
+        if not thresholds:
             return
-        unfiltered = validate(parts.refiner, postprocessor, None)
-        for halvings in range(FILTER_HALVINGS + 1):
-            validate.use_filter(threshold := highest / 2**halvings)
-            as_it_runs = validate(parts.refiner, postprocessor, None)
-            if _loses(as_it_runs, unfiltered, FILTER_TOLERANCE):
-                continue
-            found_all = validate(parts.refiner, postprocessor)
-            if not (
-                _loses(as_it_runs, self._as_given) or _loses(found_all, parts.results["before"])
+        unfiltered, unfiltered_as_it_runs = score(), score(None)
+        for threshold in thresholds:
+            validate.use_filter(threshold)
+            found = parts.results["filter"] = score()
+            if _loses(found, unfiltered, FILTER_TOLERANCE) or _loses(
+                found, parts.results["before"]
             ):
-                parts.results["filter"] = parts.results["after"] = found_all
-                parts.filter_threshold = threshold
+                continue
+            found_as_it_runs = score(None)
+            if not (
+                _loses(found_as_it_runs, unfiltered_as_it_runs, FILTER_TOLERANCE)
+                or _loses(found_as_it_runs, self._as_given)
+            ):
+                parts.results["after"], parts.filter_threshold = found, threshold
                 parts.kept.add("filter")
                 return
-        validate.use_filter(0.0)
+        validate.use_filter(parts.filter_threshold)
 
     def _calibrated(self, postprocessor: LearnedNMS) -> LearnedNMS:
         if self.validate:
@@ -204,7 +211,7 @@ def log_choice(parts: Parts) -> None:
         "refiner": "the refiner",
         "fitted": "the fitted learned NMS",
         "unfitted": "the learned NMS, only calibrated",
-        "filter": f"the proposal filter, at objectness {parts.filter_threshold:.2g}",
+        "filter": "a new threshold for the proposal filter",
     }
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"

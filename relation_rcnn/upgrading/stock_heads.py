@@ -39,6 +39,7 @@ def use_relation_heads(settings: Settings) -> None:
     if given == "PointRendROIHeads" and checkpoint:
         _rename_old_point_rend(checkpoint)
     settings.fit("MODEL.REFINER.ENABLED", True)
+    settings.fit("MODEL.ROI_HEADS.FILTER_PROPOSALS", True)
     if model.POSTPROCESSOR.NAME == "LearnedNMS" and not (checkpoint and checkpoint.has_learned_nms):
         settings.require("MODEL.POSTPROCESSOR.NAME", "NMS")  # stock weights under a relation config
 

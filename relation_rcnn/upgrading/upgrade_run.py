@@ -44,7 +44,7 @@ def upgrade(
 ) -> Run:
     """Fit the refiner and the learned NMS to a frozen detector, as `relation-rcnn upgrade` does.
 
-    Each part is kept only if it gains on the validation data.
+    Each part is kept only if it gains on the validation data. Then it fits the proposal filter.
 
     Args:
         weights: the detector's checkpoint. Default: the config's.
@@ -102,7 +102,7 @@ def _upgrade(
     fitter.fit_filter()
 
     model.roi_heads.refiner, model.roi_heads.postprocessor = parts.refiner, parts.postprocessor
-    if parts.filter_threshold:
+    if parts.filter_threshold is not None:
         model.roi_heads.proposal_filter.threshold.fill_(parts.filter_threshold)
     if isinstance(parts.postprocessor, LearnedNMS):
         settings.require("MODEL.POSTPROCESSOR.NAME", "LearnedNMS")

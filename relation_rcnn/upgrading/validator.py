@@ -64,8 +64,8 @@ class Validator:
 
     def use_filter(self, threshold: float) -> None:
         """From now on, score behind a proposal filter with this threshold."""
-        self._detector.use_filter(threshold)
-        self._caches.clear()
+        if self._detector.use_filter(threshold):
+            self._caches.clear()
 
     def calibrate(self, refiner: BoxRefiner | None, postprocessor: LearnedNMS) -> None:
         """Fit its confidences to these images: two numbers."""

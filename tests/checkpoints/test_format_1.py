@@ -65,5 +65,5 @@ def test_a_stored_run_resumes_with_its_optimizer_schedule_and_split(tmp_path):
     names = [image["file_name"] for image in images if image["id"] in scored]
     assert sorted(names) == EXPECTED["validation_images"]
     resumed = read_checkpoint(str(tmp_path / "run/model_final.pth"))
-    assert resumed.extra["format_version"] == 2 and len(resumed.photos - {INFERRED}) == 12
+    assert resumed.extra["format_version"] == 3 and len(resumed.photos - {INFERRED}) == 12
     assert resumed.stored("DATASETS.HOLD_OUT") == "shuffled"

@@ -1,9 +1,11 @@
 """The proposal filter: what it drops, how it is fitted, and when its fit is undone."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from support import SMALL_INPUT, photo, run
+from support import SMALL_INPUT, TINY, photo, run
 
 from relation_rcnn import Detector
 from relation_rcnn.checkpoints.format import read_checkpoint
@@ -18,8 +20,8 @@ def threshold_in(folder):
     return float(read_checkpoint(str(folder / "model_final.pth")).weights[THRESHOLD])
 
 
-def proposals_seen(image, *opts):
-    detector, seen = Detector(opts=["MODEL.PRECISION", "float32", *opts]), []
+def proposals_seen(image, *opts, **options):
+    detector, seen = Detector(opts=["MODEL.PRECISION", "float32", *opts], **options), []
     head = detector.backend.model.roi_heads.box_head
     head.register_forward_hook(lambda _, inputs, features: seen.append(len(features)))
     return detector(image)["instances"], seen[0]
@@ -74,6 +76,36 @@ def test_upgrade_lowers_a_threshold_that_loses_ap(trained, shapes, tmp_path, mon
     flags = "--data", shapes, "--weights", trained / "model_final.pth"
     assert run("upgrade", *flags, "--output", tmp_path) == 0
     assert threshold_in(tmp_path) == pytest.approx(0.1)
+
+
+def test_a_second_upgrade_mends_a_threshold_that_no_longer_suits(
+    trained, shapes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
+    monkeypatch.setattr(learned_parts.PartFitter, "fit_learned_nms", lambda self: None)
+    monkeypatch.setattr(
+        ProposalFilter, "count", lambda self, logits: 1 if self.threshold > 0.15 else len(logits)
+    )
+    content = torch.load(trained / "model_final.pth", weights_only=True)
+    content["model"][THRESHOLD].fill_(0.4)
+    torch.save(content, tmp_path / "given.pth")
+    flags = "--data", shapes, "--weights", tmp_path / "given.pth"
+    assert run("upgrade", *flags, "--output", tmp_path / "again") == 0
+    assert threshold_in(tmp_path / "again") < 0.15
+
+
+def test_train_ends_by_fitting_it(trained, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(learned_parts, "highest_threshold", lambda images: 1e-6)
+    settings = SMALL_INPUT | {"SOLVER.MAX_ITER": 1}
+    flags = "--data", shapes, "--weights", trained / "model_final.pth"
+    assert run("train", *flags, "--output", tmp_path, settings) == 0
+    assert threshold_in(tmp_path) == pytest.approx(1e-6)
+
+
+def test_a_config_from_before_the_filter_keeps_every_proposal(tmp_path):
+    earlier = tmp_path / "earlier.yaml"
+    earlier.write_text(Path(TINY).read_text().replace("    FILTER_PROPOSALS: True\n", ""))
+    assert proposals_seen(photo("cat"), config_file=earlier)[1] == 256
 
 
 def test_training_undoes_the_fit(shapes, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ...data.named_splits import Split
-from ...inference.onnx_backend import INPUT
+from ...inference.exported.onnx_file import INPUT
 from ...inference.tiles.windows import Record, random_window, read_window
 from ...seeding import seeded
 
