@@ -10,8 +10,8 @@ def area(boxes: Tensor) -> Tensor:
 
 def intersection(a: Tensor, b: Tensor) -> Tensor:
     """The areas shared by boxes (..., 4) whose leading shapes broadcast."""
-    ax1, ay1, ax2, ay2 = a.movedim(-1, 0).contiguous().unbind()
-    bx1, by1, bx2, by2 = b.movedim(-1, 0).contiguous().unbind()
+    ax1, ay1, ax2, ay2 = _edges(a)
+    bx1, by1, bx2, by2 = _edges(b)
     width = (ax2.minimum(bx2) - ax1.maximum(bx1)).relu_()
     return width * (ay2.minimum(by2) - ay1.maximum(by1)).relu_()
 
@@ -25,3 +25,8 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     """(..., A, 4), (..., B, 4) -> (..., A, B)."""
     return iou(a.unsqueeze(-2), b.unsqueeze(-3))
+
+
+def _edges(boxes: Tensor) -> tuple[Tensor, ...]:
+    """Each in one piece of memory, which broadcasts faster. ONNX cannot move an axis of -1."""
+    return boxes.movedim(boxes.dim() - 1, 0).contiguous().unbind()
