@@ -18,7 +18,7 @@ setup(
         "relation_rcnn.configs": ["*.yaml", "paper/*.yaml"],
     },
     install_requires=[
-        "torch>=2.6",
+        "torch>=2.6,<2.16",  # Detectron2 and fvcore need torch.jit.script, which 2.16 removed
         "torchvision",
         "fvcore",
         "pycocotools",

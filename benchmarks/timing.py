@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, Cost]:
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, Cost]:
     """Each contender's median time and peak memory, after a round of warming up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):

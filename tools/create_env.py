@@ -19,6 +19,7 @@ def has_gpu() -> bool:
 
 async def create(prefix: Path) -> None:
     build = "cuda" if has_gpu() else "cpu"
+    # conda-forge builds Detectron2 for no Python above 3.13, and for the newest PyTorch on 3.12.
     specs = ["python 3.12.*", "pip", f"detectron2 0.6.* {build}*", f"pytorch * {build}*"]
     specs += ["torchvision", "py-opencv"]
     print(f"Installing Detectron2 and PyTorch ({build} builds) into {prefix}", flush=True)

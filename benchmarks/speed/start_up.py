@@ -24,7 +24,7 @@ def predict(tiny: Model, scratch: Path) -> Iterator[Comparison]:
     def run(root: Path, *flags: str) -> None:
         words = "predict", ROOT / "demo/images", "--output", scratch / "output", *flags
         command = sys.executable, "-m", "relation_rcnn", *words
-        subprocess.run(command, cwd=root, check=True, capture_output=True)
+        subprocess.run(list(map(str, command)), cwd=root, check=True, capture_output=True)
 
     ways = {"old": partial(run, old), "a checkpoint": partial(run, ROOT)}
     if tiny.onnx:

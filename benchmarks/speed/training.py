@@ -8,7 +8,7 @@ from detectron2.engine import DefaultTrainer
 from detectron2.utils.events import EventStorage
 
 from relation_rcnn.checkpoints.format import read_checkpoint
-from relation_rcnn.checkpoints.merging import as_opts
+from relation_rcnn.checkpoints.keywords import as_opts
 from relation_rcnn.checkpoints.weights import load_for_training
 from relation_rcnn.data.named_splits import Datasets
 from relation_rcnn.training.trainer import Trainer

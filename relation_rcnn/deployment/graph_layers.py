@@ -56,9 +56,10 @@ class GraphPooler(ROIPooler):
         ).clamp(0, len(maps) - 1)
         scales = torch.tensor([pooler.spatial_scale for pooler in self.level_poolers])
         corners = boxes[0].tensor * scales[levels][:, None]
-        *bins, taps = bins_of(corners, size, first.sampling_ratio, first.aligned)
+        start, step, samples, taps = bins_of(corners, size, first.sampling_ratio, first.aligned)
         most: Any = taps.max()  # traced, so not a plain integer
-        windows = _windows(*axis_weights(*bins, extents_of(maps, levels)[levels].int(), most, size))
+        extents = extents_of(maps, levels)[levels].int()
+        windows = _windows(*axis_weights(start, step, samples, extents, most, size))
 
         def pool(level: int, rows: Tensor) -> Tensor:
             pixels = maps[level].permute(0, 2, 3, 1)
@@ -99,6 +100,7 @@ class GraphConvNeXtBlock(nn.Module):
 @torch.no_grad()
 def use_graph_layers(model: nn.Module) -> None:
     """Switch the model's layers to these forms, in place. It is then only fit to be traced."""
+    module: Any
     for module in model.modules():
         if type(module) is RPN:
             module.__class__ = GraphRPN

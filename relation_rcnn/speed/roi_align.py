@@ -8,6 +8,7 @@ R comes last where it can, since PyTorch is slow on a short last dimension.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -102,7 +103,8 @@ def axis_weights(
     start, step, samples, extent = (
         v.T.contiguous()[:, None, None] for v in (start, step, samples, extent)
     )
-    sample = torch.arange(samples.max().clamp(min=1).long())[:, None]
+    count: Any = samples.max().clamp(min=1).long()  # a trace would fix a plain integer
+    sample = torch.arange(count)[:, None]
     share = 1 / samples.clamp(min=1)
     position = start + step * (torch.arange(size)[:, None, None] + (sample + 0.5) * share)
     share = share * ((sample < samples) & (position >= -1) & (position <= extent))

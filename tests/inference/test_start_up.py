@@ -133,3 +133,16 @@ def test_threads_follow_the_environment_and_the_affinity(monkeypatch):
     for asked, expected in [("2", 2), ("4,2", 4), ("99", 8), ("", 3), ("many", 3), ("0", 3)]:
         monkeypatch.setenv("OMP_NUM_THREADS", asked)
         assert thread_count() == expected
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (("predict", ROOT / "demo/images", "--compare"), "need a PyTorch checkpoint"),
+        (("export",), "needs Detectron2"),
+    ],
+)
+def test_what_needs_pytorch_is_refused_in_a_line_without_it(tmp_path, words, message):
+    flags = "--weights", STORED / "model.onnx", "--output", tmp_path / "out"
+    _, errors = command(*words, *flags, status=1)
+    assert message in errors and len(errors.splitlines()) == 1

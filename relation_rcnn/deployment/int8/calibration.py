@@ -85,7 +85,7 @@ def _with_statistics(model: "ModelProto", tensors: Collection[str]) -> "ModelPro
         probed.graph.node.append(node)
         for tensor in filter(wanted.__contains__, node.output):
             for name in STATISTICS:
-                output, scalar = f"{tensor}/{name}", {} if name == "Size" else {"keepdims": 0}
-                probed.graph.node.append(helper.make_node(name, [tensor], [output], **scalar))
+                output, keep = f"{tensor}/{name}", None if name == "Size" else 0
+                probed.graph.node.append(helper.make_node(name, [tensor], [output], keepdims=keep))
                 probed.graph.output.append(helper.make_empty_tensor_value_info(output))
     return probed

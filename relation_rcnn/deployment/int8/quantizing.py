@@ -28,7 +28,9 @@ def quantize(
     with _root_logger_kept():
         from onnxruntime.quantization import QDQQuantizer, QuantType, calibrate, quant_utils
 
-        ends = {name: tuple(np.float32([each.low, each.high])) for name, each in ranges.items()}
+        ends = {
+            name: (np.float32(each.low), np.float32(each.high)) for name, each in ranges.items()
+        }
         typed = onnx.shape_inference.infer_shapes(model)
         quant_utils.add_infer_metadata(typed)  # or it infers them again, through a temporary file
         quantizer = QDQQuantizer(

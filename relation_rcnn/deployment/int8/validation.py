@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -87,7 +88,8 @@ def milliseconds(detectors: Sequence[Detector], images: Sequence[np.ndarray]) ->
     """Each detector's median time for an image. They take turns, so other load hits all alike."""
 
     def timed(detector: Detector, image: np.ndarray) -> float:
-        backend, start = detector.backend, time.perf_counter()
+        backend: Any = detector.backend
+        start = time.perf_counter()
         backend.detect([backend.prepare(image)])
         return 1000 * (time.perf_counter() - start)
 
