@@ -18,6 +18,7 @@ from relation_rcnn.paths import FPN
 from .timing import DEVICE
 
 STOCK: dict[str, Any] = {
+    "MODEL.ROI_HEADS.FILTER_PROPOSALS": False,
     "MODEL.ROI_HEADS.NAME": "StandardROIHeads",
     "MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
     "MODEL.REFINER.ENABLED": False,

@@ -44,6 +44,7 @@ NARROW = {
     "SOLVER.BASE_LR": 1e-4,
 }
 STOCK = {
+    "MODEL.ROI_HEADS.FILTER_PROPOSALS": False,
     "MODEL.ROI_HEADS.NAME": "StandardROIHeads",
     "MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
     "MODEL.REFINER.ENABLED": False,
