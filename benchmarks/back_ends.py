@@ -1,8 +1,9 @@
 """Each back end's AP, and its agreement with float32: python -m benchmarks.back_ends --data DIR
 
-The bundled model and the upgraded R50-FPN are scored on voc5's test images. It resumes.
+The bundled model, and the upgraded R50-FPN if it is given, are scored on voc5's test images. It resumes.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -13,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from relation_rcnn.cli.tuning import tune_process
 from relation_rcnn.paths import BUNDLED_MODEL
 
 from .avx2 import held_to_avx2
-from .detectors import parse_arguments
+from .detectors import Detectors
 from .subjects import exported
 from .timing import header, row
 
@@ -74,10 +76,16 @@ def runs_of(weights: str, data: Path, folder: Path) -> dict[str, Path]:
 
 
 def main() -> None:
-    detectors = parse_arguments(__doc__)
-    models = {"tiny": BUNDLED_MODEL, "R50-FPN": str(detectors.checkpoint("voc5", "r50+upgrade"))}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds voc5")
+    parser.add_argument("--r50-weights", help="from benchmarks.r50; without them, no R50 columns")
+    parser.add_argument("--output", type=Path, default=Path("output/accuracy"))
+    args = parser.parse_args()
+    tune_process()
+    data = Detectors(args.data, args.output).data("voc5")
+    models = {"tiny": BUNDLED_MODEL} | ({"R50-FPN": args.r50_weights} if args.r50_weights else {})
     columns = {
-        name: runs_of(weights, detectors.data("voc5"), detectors.output / "back_ends" / name)
+        name: runs_of(weights, data, args.output / "back_ends" / name)
         for name, weights in models.items()
     }
     header("", *(f"{name}: {title}" for name in models for title in ("AP", "AP50", "agreement")))
