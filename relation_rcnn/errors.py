@@ -1,6 +1,7 @@
-# Detectron2 0.6 calls its libraries in deprecated ways, which users cannot change.
+# Detectron2 calls its libraries in deprecated ways, which users cannot change.
 DETECTRON2_WARNINGS = (
     "torch.meshgrid|pkg_resources|.*torch.cuda.amp|Creating a tensor from a list|TypedStorage is"
+    "|`torch.jit.script` is"
 )
 
 

@@ -6,12 +6,14 @@ import multiprocessing
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PHOTOS, SMALL_INPUT, config, photo, results_in, seeded_model
+from support import NARROW, PHOTOS, ROOT, SMALL_INPUT, config, photo, results_in, seeded_model
 
 import relation_rcnn
 from relation_rcnn import InputError
@@ -48,6 +50,21 @@ def test_training_twice_once_off_the_main_thread_leaves_the_process_as_it_was(
     assert all(torch.equal(a[key], b[key]) for key in a)
     assert str(second.output) not in (first.output / "log.txt").read_text()
     assert train(output=first.output, resume=True) == first
+
+
+def test_a_script_with_no_main_guard_trains_with_workers(shapes, tmp_path):
+    """From Python 3.14, workers come from a fork server, which would run the script again."""
+    opts = NARROW | {"MODEL.WEIGHTS": "", "SOLVER.MAX_ITER": 1, "DATALOADER.NUM_WORKERS": 1}
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import multiprocessing, sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        "multiprocessing.set_start_method('forkserver', force=True)\n"
+        "import relation_rcnn\n"
+        f"relation_rcnn.train(data={str(shapes)!r}, output='run', opts={opts!r},"
+        " config_file='relation_tiny.yaml')\n"
+    )
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    assert (tmp_path / "run/model_final.pth").exists()
 
 
 def test_upgrade_returns_its_checkpoint_and_scores(trained, shapes, tmp_path):

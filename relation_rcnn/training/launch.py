@@ -20,6 +20,7 @@ import torch.multiprocessing as mp
 from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ..checkpoints.user_modules import with_same_imports
 from ..errors import InputError
@@ -70,6 +71,20 @@ def launch(
             if ended.signal_name or not reports:  # after a kill, the others only report its loss
                 raise
             raise pickle.loads(reports[0].read_bytes()) from None
+
+
+def with_forked_workers(loader: Any) -> Any:
+    """The loader, with workers that start as they did before Python 3.14.
+
+    Its new default, a fork server, would run the user's script again in each worker.
+    """
+    if mp.get_all_start_methods()[0] == "forkserver" == mp.get_start_method():
+        inner = loader
+        while inner is not None and not isinstance(inner, DataLoader):  # Detectron2 wraps it
+            inner = getattr(inner, "dataset", getattr(inner, "_dataset", None))
+        if inner is not None and inner.num_workers and inner.multiprocessing_context is None:
+            inner.multiprocessing_context = "fork"
+    return loader
 
 
 def data_parallel(model: nn.Module, **options: Any) -> nn.Module:

@@ -25,7 +25,7 @@ from ..outputs.run_folder import earlier_run, point_to_last
 from ..speed import accelerate, choose_precision
 from .hooks import LRScheduler, ProgressBar, Validation
 from .last_phase import fit_last_phase, has_last_phase
-from .launch import data_parallel, highest
+from .launch import data_parallel, highest, with_forked_workers
 from .mapper import TrainingMapper
 from .signals import DeferredSignals
 from .solver import build_lr_scheduler, build_optimizer, freeze_detector
@@ -77,7 +77,7 @@ class Trainer(TrainerBase):
         self.optimizer = self.build_optimizer(cfg, self.network)
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
         self.model = data_parallel(self.network, broadcast_buffers=False)
-        self.data_loader = self.build_train_loader(self._loader_cfg)
+        self.data_loader = with_forked_workers(self.build_train_loader(self._loader_cfg))
         self._step = MixedPrecisionStep(
             self.model,
             self.data_loader,
@@ -140,7 +140,7 @@ class Trainer(TrainerBase):
         test = self.cfg.TEST
         result = [hooks.IterationTimer(), LRScheduler(self.cfg.SOLVER.BASE_LR), ProgressBar()]
         if test.PRECISE_BN.ENABLED and get_bn_modules(self.model):
-            loader = self.build_train_loader(self._loader_cfg)
+            loader = with_forked_workers(self.build_train_loader(self._loader_cfg))
             result.append(
                 hooks.PreciseBN(test.EVAL_PERIOD, self.model, loader, test.PRECISE_BN.NUM_ITER)
             )
