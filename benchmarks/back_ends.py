@@ -1,6 +1,6 @@
 """Each back end's AP, and its agreement with float32: python -m benchmarks.back_ends --data DIR
 
-The bundled model, and the upgraded R50-FPN if it is given, are scored on voc5's test images. It resumes.
+The bundled model, and an R50-FPN if one is given, are scored on voc5's test images. It resumes.
 """
 
 import argparse
