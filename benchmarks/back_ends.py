@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from relation_rcnn.cli.tuning import tune_process
+from relation_rcnn.kernels.onednn import has_native_bfloat16
 from relation_rcnn.paths import BUNDLED_MODEL
 
 from .avx2 import held_to_avx2
 from .detectors import Detectors
 from .subjects import exported
-from .timing import header, row
+from .timing import DEVICE, header, row
 
 CONFIDENT, SCORE_GAP, PLACE_GAP = 0.5, 0.05, 0.03  # the last is a share of the box's side
 FLOAT32 = "MODEL.PRECISION", "float32"
@@ -69,7 +70,11 @@ def runs_of(weights: str, data: Path, folder: Path) -> dict[str, Path]:
         "ONNX in float32": (onnx,),
         "ONNX in int8": (int8,),
     }
-    runs = {name: scored(folder / str(i), data, ways[name]) for i, name in enumerate(ways)}
+    runs = {
+        name: scored(folder / str(index), data, ways[name])
+        for index, name in enumerate(ways)
+        if name != "bfloat16" or DEVICE == "cuda" or has_native_bfloat16()  # or it takes an hour
+    }
     if environment := held_to_avx2(folder):
         runs["The same, held to AVX2"] = scored(folder / "avx2", data, (int8,), **environment)
     return runs
