@@ -44,7 +44,8 @@ _HOMES = {
 MISSING_DETECTRON2 = (
     "Relation R-CNN needs Detectron2, which is not on PyPI. Install it with "
     "`conda install -c conda-forge detectron2`, or build it from "
-    "github.com/facebookresearch/detectron2. In a clone, `make setup` creates a whole environment."
+    "github.com/facebookresearch/detectron2. In a clone, `make setup` creates a whole environment. "
+    "Only `predict --weights FILE.onnx`, with no tiles or overrides, runs without it."
 )
 
 

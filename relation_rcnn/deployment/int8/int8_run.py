@@ -66,6 +66,7 @@ class Int8Export:
                 rows = {"float32": (before, model.ByteSize()), "int8": (after, len(content))}
                 self._report(rows, [original, detector, checkpoint])
                 return content
+            logger.info("That loses more than %g AP.", MOST_LOSS)
         raise InputError(
             f"No choice of layers in int8 stays within {MOST_LOSS:g} AP of float32 on "
             f"{self._validation.label}, so nothing was written. Export without --int8."

@@ -123,7 +123,7 @@ class OnnxFile:
         if 0 <= self.detections_per_image <= (found.scores >= self._threshold).sum():
             limit, key = f"{self.detections_per_image:,} detections", "TEST.DETECTIONS_PER_IMAGE"
         elif proposals_needed(found.scores) > self._proposals:
-            limit, key = "proposals", "MODEL.RPN.POST_NMS_TOPK_TEST"
+            limit, key = f"{self._proposals:,} proposals", "MODEL.RPN.POST_NMS_TOPK_TEST"
         else:
             return None
         return f"the ONNX file's fixed limit of {limit}: export it again with a higher {key}"
