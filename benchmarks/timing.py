@@ -45,6 +45,10 @@ def peak_bytes(run: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         run()
         return torch.cuda.max_memory_allocated() - before
+    return peak_cpu_bytes(run)
+
+
+def peak_cpu_bytes(run: Callable[[], object]) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         run()
     assert profile.kineto_results is not None

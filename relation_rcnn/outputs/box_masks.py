@@ -109,7 +109,7 @@ def as_arrays(found: Instances) -> DetectionArrays:
     if keypoints is not None:
         keypoints = keypoints.float()  # NumPy has no bfloat16
     fields = found.pred_boxes.tensor, found.scores.float(), found.pred_classes, masks, keypoints
-    arrays: list[Any] = [None if field is None else field.numpy(force=True) for field in fields]
+    arrays: list[Any] = [None if x is None else x.detach().cpu().numpy() for x in fields]
     return DetectionArrays(found.image_size, *arrays)
 
 

@@ -120,7 +120,7 @@ def test_a_part_that_a_checkpoint_lacks_still_starts_at_random(tmp_path, monkeyp
     stored = {key: value for key, value in whole.items() if ".refiner." not in key}
     write_checkpoint(tmp_path / "m.pth", stored, cfg, list("abc"))
     loaded = load_model(Settings.for_weights(weights=tmp_path / "m.pth")).model.state_dict()
-    assert all(torch.equal(loaded[key], value) for key, value in stored.items())
+    assert all(torch.equal(loaded[key].cpu(), value) for key, value in stored.items())
     fresh = build_model(cfg).state_dict()
     assert all(loaded[key].any() == fresh[key].any() for key in whole.keys() - stored.keys())
 

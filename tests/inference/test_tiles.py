@@ -10,7 +10,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from support import ROOT, STOCK, assert_same_detections, config, photo, seeded_model
 
-from benchmarks.timing import peak_bytes
+from benchmarks.timing import peak_cpu_bytes
 from relation_rcnn import Detector, InputError, evaluate
 from relation_rcnn.inference.tiles import agreement, spool
 from relation_rcnn.inference.tiles.close_ups import close_ups
@@ -118,7 +118,7 @@ def test_the_features_of_all_windows_are_never_in_memory_at_once(monkeypatch):
     monkeypatch.setattr(agreement, "REGION", 16)
     monkeypatch.setattr(spool, "IN_MEMORY", 2**16)
     image = np.tile(np.pad(np.full((16, 16), 255, np.uint8), 12), (8, 8))
-    peaks.append(peak_bytes(run))
+    peaks.append(peak_cpu_bytes(run))
     assert max(peaks) < sum(sizes) / 2
 
 
