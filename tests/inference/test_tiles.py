@@ -159,11 +159,12 @@ def test_tiles_find_what_shrinking_loses_and_a_hint_says_so(model, caplog):
     plain, tiled = (Detector(STORED / model, threshold=0.35, tile=tile) for tile in (None, True))
     objects = torch.cat(
         [
-            output["instances"].pred_boxes.tensor + torch.tensor([96 * x - 5, 96 * y + 13] * 2)
+            output["instances"].pred_boxes.tensor.cpu()
+            + torch.tensor([96 * x - 5, 96 * y + 13] * 2)
             for (y, x), output in zip(np.ndindex(3, 4), plain(photos))
         ]
     )
-    found = tiled(image)["instances"].pred_boxes.tensor
+    found = tiled(image)["instances"].pred_boxes.tensor.cpu()
     assert (pairwise_iou(objects, found).amax(dim=1) > 0.5).sum() > 0.85 * len(objects)
     assert len(found) < 1.2 * len(objects)
     assert_same_detections(tiled(photos[0])["instances"], plain(photos[0])["instances"], 1e-6)
