@@ -25,11 +25,18 @@ def now() -> float:
     return time.perf_counter()
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, Cost]:
-    """Each contender's median time and peak memory, after a round of warming up."""
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, pause: float = 0.0
+) -> dict[str, Cost]:
+    """Each contender's median time and peak memory, after a round of warming up.
+
+    Args:
+        pause: seconds before each turn, in which another library's threads stop spinning.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
+            time.sleep(pause)
             start = now()
             run()
             times[name].append(1000 * (now() - start))

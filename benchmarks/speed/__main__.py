@@ -5,7 +5,6 @@ On a CPU with AVX-512, a second process is held to AVX2, and gives the table a s
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -53,7 +52,7 @@ def main() -> None:
     for title, first in columns[""].items():
         times = (cell for column in columns.values() for cell in cells(column.get(title)))
         memory = f"{first.baseline_mb:.0f}, {first.ours_mb:.0f}"
-        row(title, *times, "" if math.isnan(first.ours_mb) else memory)
+        row(title, *times, memory if first.ours_mb >= 1 else "")
 
 
 if __name__ == "__main__":

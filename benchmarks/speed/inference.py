@@ -28,7 +28,7 @@ FLOAT32 = ["MODEL.PRECISION", "float32"]
 def on_photos(model: Model, what: str, baseline: Predictor, ours: Predictor) -> Comparison:
     images = [read_image(path) for path in model.photos]
     runs = (lambda: list(map(baseline, images))), (lambda: list(map(ours, images)))
-    return raced(f"{model.name}: {what}", *runs, rounds=model.rounds, per=len(images))
+    return raced(f"{model.name}: {what}", *runs, rounds=model.rounds, per=len(images), pause=0.5)
 
 
 def tuned_stock(cfg: CfgNode) -> Predictor:
@@ -49,7 +49,7 @@ def detector(model: Model, scratch: Path) -> Iterator[Comparison]:
     if choose_precision(cfg) != torch.float32:
         exact = Detector(model.weights, opts=FLOAT32)
         yield on_photos(model, "`Detector` in float32", stock, exact)
-    yield on_photos(model, "stock in our precision and channels-last", stock, tuned_stock(cfg))
+        yield on_photos(model, "stock in our precision and channels-last", stock, tuned_stock(cfg))
     for part, key in (
         ("proposal filter", "MODEL.ROI_HEADS.FILTER_PROPOSALS"),
         ("refiner", "MODEL.REFINER.ENABLED"),
