@@ -33,9 +33,7 @@ def main() -> None:
     weights = "--weights", out / "train/model_final.pth"
     print(hardware())
     header("Command", "Seconds", "AP")
-    timed("`--help`", "--help")
     timed("`check`", "check", *data, "--output", out / "check")
-    timed("`predict`, two photos", "predict", "demo/images", "--output", out / "predict")
     timed("`train`", "train", *data, "--output", out / "train", results=out / "train")
     flags = *data, *weights, "--output", out / "eval"
     timed("`eval --split test`", "eval", *flags, "--split", "test", results=out / "eval")
