@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from relation_rcnn.cli.tuning import tune_process
-from relation_rcnn.kernels.onednn import has_native_bfloat16
 from relation_rcnn.paths import BUNDLED_MODEL
+from relation_rcnn.speed import choose_precision
 
 from .avx2 import held_to_avx2
 from .detectors import Detectors
-from .subjects import exported
-from .timing import DEVICE, header, row
+from .subjects import config, exported
+from .timing import header, row
 
 CONFIDENT, SCORE_GAP, PLACE_GAP = 0.5, 0.05, 0.03  # the last is a share of the box's side
 FLOAT32 = "MODEL.PRECISION", "float32"
@@ -70,10 +71,11 @@ def runs_of(weights: str, data: Path, folder: Path) -> dict[str, Path]:
         "ONNX in float32": (onnx,),
         "ONNX in int8": (int8,),
     }
+    native = choose_precision(config(None, weights, {"MODEL.PRECISION": "auto"})) == torch.bfloat16
     runs = {
         name: scored(folder / str(index), data, ways[name])
         for index, name in enumerate(ways)
-        if name != "bfloat16" or DEVICE == "cuda" or has_native_bfloat16()  # or it takes an hour
+        if name != "bfloat16" or native  # emulated, it is ten times as slow
     }
     if environment := held_to_avx2(folder):
         runs["The same, held to AVX2"] = scored(folder / "avx2", data, (int8,), **environment)
