@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from . import check, evaluate, export, predict, train, upgrade
 from .common import add_shared_arguments, guarded, split_overrides
+from .deferred_compiler import defer_compiler
 from .tuning import run_and_exit_quickly
 
 COMMANDS = {
@@ -24,7 +25,8 @@ COMMANDS = {
 def program() -> NoReturn:
     """The whole process: run the command line, and exit with its status."""
     command, args = _parse(sys.argv[1:])
-    if command is predict and not args.imports:  # a user's module may leave files open
+    if command is predict and not args.imports:  # a user's module may leave files open, or compile
+        defer_compiler()
         run_and_exit_quickly(partial(_run, command, args))
     sys.exit(_run(command, args))
 

@@ -113,6 +113,31 @@ def test_the_process_ends_with_its_status_and_all_that_it_printed(tmp_path, more
     assert json.loads((tmp_path / "detections.json").read_text())
 
 
+def test_a_checkpoint_detects_the_same_without_importing_the_compiler(tmp_path):
+    words = "predict", ROOT / "demo/images/cat.jpg", "--output"
+    line = [sys.executable, "-X", "importtime", "-m", "relation_rcnn", *words, tmp_path / "quick"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "timm.layers" in done.stderr and "torch._dynamo" not in done.stderr
+    assert run(*words, tmp_path / "usual") == 0
+    quick, usual = (
+        json.loads((tmp_path / name / "detections.json").read_text()) for name in ("quick", "usual")
+    )
+    assert len(quick) == len(usual) == 1
+    assert quick[0]["bbox"] == pytest.approx(usual[0]["bbox"], rel=0.03)
+
+
+def test_the_deferred_compiler_is_there_when_it_is_needed():
+    code = """
+from relation_rcnn.cli.deferred_compiler import defer_compiler
+defer_compiler()
+from torchvision.ops.roi_align import is_compile_supported
+import torch
+assert is_compile_supported("cpu") == torch._dynamo.utils.is_compile_supported("cpu")
+print(torch.compile(torch.compiler.disable(recursive=False)(abs), backend="eager")(-2))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split() == [b"2"]
+
+
 def test_a_part_that_a_checkpoint_lacks_still_starts_at_random(tmp_path, monkeypatch):
     monkeypatch.setattr("relation_rcnn.checkpoints.building.LARGE", 1)
     cfg = config({"MODEL.REFINER.ENABLED": True})
