@@ -25,7 +25,7 @@ MAX_STEPS, STEPS_AN_IMAGE = 1000, 4  # for each part
 REFINER_VIEWS, NMS_VIEWS = 0.8, 0.5  # for each step
 MAX_VIEWS_OF_AN_IMAGE = 6
 STEP_SIZE_VIEWS = 100  # validation images, at most
-FILTER_HALVINGS, FILTER_TOLERANCE = 3, 0.2  # the second in AP, which any change moves by as much
+FILTER_HALVINGS, FILTER_TOLERANCE = 5, 0.2  # the second in AP, which any change moves by as much
 
 
 @dataclass
