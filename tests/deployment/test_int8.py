@@ -18,6 +18,7 @@ from relation_rcnn.checkpoints.format import write_checkpoint
 from relation_rcnn.data.named_splits import Datasets
 from relation_rcnn.deployment.int8 import calibration, int8_run
 from relation_rcnn.deployment.int8.quantizing import quantize
+from relation_rcnn.deployment.int8.rounding import STEPS, rounded_weights
 from relation_rcnn.deployment.int8.selection import activations, int8_nodes
 from relation_rcnn.deployment.int8.validation import Validation
 from relation_rcnn.deployment.onnx_graph import WholeDetector
@@ -104,10 +105,28 @@ def test_a_resnets_trunk_runs_wholly_in_int8_and_cannot_saturate(resnet, tmp_pat
     sources = Counter(writers[node.input[0]] for node in layers if node.name.startswith(TRUNK))
     assert sources["Transpose"] + sources["QuantizeLinear"] == 1  # the image
     weights = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
-    assert max(np.abs(weights[node.input[3]].astype(int)).max() for node in layers) == 64
+    assert max(np.abs(weights[node.input[3]].astype(int)).max() for node in layers) == STEPS
+    stem = next(node for node in nodes if node.op_type == "Conv").input[1]
+    exact = onnx.numpy_helper.to_array(next(w for w in model.graph.initializer if w.name == stem))
+    stored = weights[layers[0].input[3]] * weights[layers[0].input[4]][:, None, None, None]
+    np.testing.assert_allclose(stored, rounded_weights(exact), rtol=1e-5)
     for other in (image[:40], np.zeros((50, 70, 3), np.uint8)):
         boxes, _, _, masks = session.run(None, {"image": other})
         assert len(boxes) == len(masks) and np.isfinite(masks).all()
+
+
+@pytest.mark.parametrize("side", [1, 3, 7])
+def test_rounding_errors_cancel_on_a_flat_patch(side):
+    weight = np.random.default_rng(side).normal(size=(6, 40, side, side)).astype(np.float32)
+    weight[0] = 0
+    rounded = rounded_weights(weight)
+    assert not rounded[0].any()
+    step = abs(weight[1:]).max(axis=(1, 2, 3), keepdims=True) / STEPS
+    steps, errors = rounded[1:] / step, (rounded - weight)[1:] / step
+    np.testing.assert_allclose(steps, steps.round(), atol=1e-4)
+    np.testing.assert_allclose(abs(steps).max(axis=(1, 2, 3)), STEPS)
+    assert abs(errors).max() < 1
+    assert abs(errors.sum(axis=(2, 3) if side > 1 else 1)).max() <= 0.501
 
 
 def test_fewer_layers_are_tried_until_the_mask_ap_holds_too(export_with_scores, tmp_path, capsys):

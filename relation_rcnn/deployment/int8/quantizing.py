@@ -13,10 +13,11 @@ import numpy as np
 
 from .calibration import Range
 from .conversions import place_conversions
+from .rounding import rounded_weights
 from .selection import PRODUCTS
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
+    from onnx import GraphProto, ModelProto, NodeProto
 
 
 def quantize(
@@ -33,11 +34,11 @@ def quantize(
         }
         typed = onnx.shape_inference.infer_shapes(model)
         quant_utils.add_infer_metadata(typed)  # or it infers them again, through a temporary file
+        _round_convolutions(typed.graph, nodes)
         quantizer = QDQQuantizer(
             typed,
             per_channel=True,
-            # Without VNNI, x86 adds each two products in 16 bits, where weights past 64 saturate.
-            reduce_range=True,
+            reduce_range=True,  # to rounding.STEPS
             weight_qType=QuantType.QInt8,
             activation_qType=QuantType.QUInt8,
             tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ends),
@@ -51,6 +52,17 @@ def quantize(
     del result.graph.value_info[:]
     onnx.helper.set_model_props(result, {each.key: each.value for each in model.metadata_props})
     return result
+
+
+def _round_convolutions(graph: "GraphProto", nodes: Sequence["NodeProto"]) -> None:
+    """Put the nodes' weights on the quantizer's steps, in place, so that it keeps them."""
+    from onnx import numpy_helper
+
+    names = {node.input[1] for node in nodes if node.op_type == "Conv"}
+    for weight in graph.initializer:
+        if weight.name in names and len(weight.dims) == 4:
+            rounded = rounded_weights(numpy_helper.to_array(weight))
+            weight.CopyFrom(numpy_helper.from_array(rounded, weight.name))
 
 
 @contextmanager
