@@ -1,9 +1,11 @@
 """Each feature, as a command and as a call: python -m benchmarks.features --data DIR [FEATURE...]
 
-DIR is voc5. The bundled model runs once on a small input, and once on ten times the usual size.
+DIR is voc5. The bundled model runs once on a small input, and once on ten times the usual size,
+which is taken as 20 photos and as aquarium's splits. Training and tiles have their own benchmarks.
 """
 
 import argparse
+import importlib
 import itertools
 import logging
 import shutil
@@ -19,7 +21,7 @@ import cv2
 import numpy as np
 
 import relation_rcnn
-from relation_rcnn.data import inspect_dataset, load_dataset, read_image
+from relation_rcnn.data import inspect_dataset, load_dataset, read_image, summary
 from relation_rcnn.paths import BUNDLED_MODEL
 
 from .splits import write_split
@@ -71,7 +73,8 @@ def write_inputs(source: Path, root: Path, size: Size) -> None:
     video = cv2.VideoWriter(str(root / "video.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 5, (500, 376))
     for record in records[: size.photos]:
         image = read_image(shutil.copy(record["file_name"], root / "jpg"))
-        cv2.imwrite(str(root / "png" / f"{record['file_name'].stem}.png"), image * np.uint16(16))
+        deep = image.astype(np.uint16) * 16
+        cv2.imwrite(str(root / "png" / f"{record['file_name'].stem}.png"), deep)
         video.write(cv2.resize(image, (500, 376)))
     video.release()
 
@@ -81,12 +84,14 @@ def as_command(feature: Feature, source: Path, output: Path) -> None:
     for name, value in (feature.keywords | {"output": output}).items():
         words += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
     command = sys.executable, "-m", "relation_rcnn", feature.command, *map(str, words)
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
 def as_call(feature: Feature, source: Path, output: Path) -> None:
     if feature.command == "check":
-        inspect_dataset(source)
+        dataset = inspect_dataset(source)
+        summary.as_text(dataset)
+        summary.draw_samples(dataset, output)
     elif feature.command == "predict":
         relation_rcnn.predict(source, output=output, **feature.keywords)
     else:
@@ -109,7 +114,14 @@ def main() -> None:
     if unknown := set(args.features) - set(FEATURES):
         parser.error(f"no such feature: {', '.join(unknown)}")
     logging.getLogger("relation_rcnn").setLevel(logging.ERROR)
-    relation_rcnn.Detector()  # the calls do not pay for imports
+    # The calls do not pay for these imports.
+    _ = (
+        relation_rcnn.Detector(),
+        relation_rcnn.predict,
+        relation_rcnn.evaluate,
+        relation_rcnn.upgrade,
+    )
+    importlib.import_module("matplotlib.pyplot")
     print(hardware())
     header("Seconds", *(f"{size}: {way}" for size in SIZES for way in ("command", "call")))
     with tempfile.TemporaryDirectory() as scratch:

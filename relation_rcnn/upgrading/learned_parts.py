@@ -213,6 +213,8 @@ def log_choice(parts: Parts) -> None:
         "unfitted": "the learned NMS, only calibrated",
         "filter": "a new threshold for the proposal filter",
     }
+    if "filter" in parts.kept and not parts.filter_threshold:
+        titles["filter"] = "every proposal, since no threshold for the filter was shown to be safe"
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"
         if name in parts.results:

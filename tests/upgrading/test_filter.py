@@ -66,20 +66,25 @@ def test_the_estimate_spares_objects_that_only_a_weak_proposal_finds():
     assert filter_fitting.highest_threshold([]) == 0
 
 
-def test_upgrade_lowers_a_threshold_that_loses_ap(trained, shapes, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("highest_safe", "expected"), [(0.015, 0.0125), (0.01, 0)])
+def test_upgrade_lowers_a_threshold_that_loses_ap(
+    trained, shapes, tmp_path, monkeypatch, highest_safe, expected
+):
     monkeypatch.setattr(learned_parts, "highest_threshold", lambda images: 0.4)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_learned_nms", lambda self: None)
     monkeypatch.setattr(
-        ProposalFilter, "count", lambda self, logits: 1 if self.threshold > 0.15 else len(logits)
+        ProposalFilter,
+        "count",
+        lambda self, logits: 1 if self.threshold > highest_safe else len(logits),
     )
     flags = "--data", shapes, "--weights", trained / "model_final.pth"
     assert run("upgrade", *flags, "--output", tmp_path) == 0
-    assert threshold_in(tmp_path) == pytest.approx(0.1)
+    assert threshold_in(tmp_path) == pytest.approx(expected)
 
 
 def test_a_second_upgrade_mends_a_threshold_that_no_longer_suits(
-    trained, shapes, tmp_path, monkeypatch
+    trained, shapes, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_learned_nms", lambda self: None)
@@ -91,7 +96,8 @@ def test_a_second_upgrade_mends_a_threshold_that_no_longer_suits(
     torch.save(content, tmp_path / "given.pth")
     flags = "--data", shapes, "--weights", tmp_path / "given.pth"
     assert run("upgrade", *flags, "--output", tmp_path / "again") == 0
-    assert threshold_in(tmp_path / "again") < 0.15
+    assert threshold_in(tmp_path / "again") == 0
+    assert "Kept every proposal" in "".join(capsys.readouterr())
 
 
 def test_train_ends_by_fitting_it(trained, shapes, tmp_path, monkeypatch):
