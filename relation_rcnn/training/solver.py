@@ -109,5 +109,5 @@ def fit_schedule(
         solver.MAX_ITER,
         solver.IMS_PER_BATCH,
         solver.MAX_ITER * solver.IMS_PER_BATCH / num_images,
-        "with the trainer's own optimizer" if own_optimizer else optimizer,
+        optimizer + ", unless the trainer's build_optimizer changes that" * own_optimizer,
     )

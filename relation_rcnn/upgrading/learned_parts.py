@@ -14,7 +14,7 @@ from ..evaluation.evaluator import Results, box_ap, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
 from .filter_fitting import highest_threshold
-from .frozen_detector import FrozenDetector, View, postprocessed, random_views
+from .frozen_detector import THRESHOLD, FrozenDetector, View, postprocessed, random_views
 from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
@@ -213,11 +213,15 @@ def log_choice(parts: Parts) -> None:
         "unfitted": "the learned NMS, only calibrated",
         "filter": "a new threshold for the proposal filter",
     }
-    if "filter" in parts.kept and not parts.filter_threshold:
-        titles["filter"] = "every proposal, since no threshold for the filter was shown to be safe"
+    if parts.filter_threshold == 0:
+        del titles["filter"]
+    if parts.results:
+        logger.info("The parts are compared with every score above %g kept.", THRESHOLD)
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"
         if name in parts.results:
             logger.info("%s %s: %s", verdict, title, summary(parts.results[name]))
         elif name in parts.kept:
             logger.info("Kept %s, with no validation images to check it on.", title)
+    if parts.filter_threshold == 0:
+        logger.info("The proposal filter keeps every proposal: no threshold was shown to be safe.")

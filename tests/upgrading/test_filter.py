@@ -97,7 +97,7 @@ def test_a_second_upgrade_mends_a_threshold_that_no_longer_suits(
     flags = "--data", shapes, "--weights", tmp_path / "given.pth"
     assert run("upgrade", *flags, "--output", tmp_path / "again") == 0
     assert threshold_in(tmp_path / "again") == 0
-    assert "Kept every proposal" in "".join(capsys.readouterr())
+    assert "filter keeps every proposal" in "".join(capsys.readouterr())
 
 
 def test_train_ends_by_fitting_it(trained, shapes, tmp_path, monkeypatch):
