@@ -75,11 +75,13 @@ def test_a_subclass_brings_its_own_parts_and_resumes(shapes, tmp_path):
     assert {int(state["step"]) for state in again.optimizer.state.values()} == {42}
 
 
-def test_the_schedule_names_no_optimizer_that_a_subclass_replaces(shapes, tmp_path, capsys):
+def test_the_schedule_says_that_a_subclass_may_replace_the_optimizer(shapes, tmp_path, capsys):
     with patch("relation_rcnn.training.train_run._run"):
         for trainer in (Trainer, Own):
             train(data=shapes, output=tmp_path, config_file=TINY, trainer_class=trainer)
-            assert ("at a peak learning rate" in capsys.readouterr().out) == (trainer is Trainer)
+            printed = capsys.readouterr().out
+            assert "at a peak learning rate" in printed
+            assert ("unless the trainer's build_optimizer" in printed) == (trainer is Own)
 
 
 def test_a_run_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
