@@ -105,7 +105,7 @@ def test_a_resnets_trunk_runs_wholly_in_int8_and_cannot_saturate(resnet, tmp_pat
     sources = Counter(writers[node.input[0]] for node in layers if node.name.startswith(TRUNK))
     assert sources["Transpose"] + sources["QuantizeLinear"] == 1  # the image
     weights = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
-    assert max(np.abs(weights[node.input[3]].astype(int)).max() for node in layers) == STEPS
+    assert max(np.abs(weights[node.input[3]].astype(int)).max() for node in layers) == 64
     stem = next(node for node in nodes if node.op_type == "Conv").input[1]
     exact = onnx.numpy_helper.to_array(next(w for w in model.graph.initializer if w.name == stem))
     stored = weights[layers[0].input[3]] * weights[layers[0].input[4]][:, None, None, None]
