@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 
 from ..modeling import LearnedNMS
+from ..upgrading.frozen_detector import THRESHOLD
 from ..upgrading.learned_parts import PartFitter, default_steps, log_choice
 from .training_data import TrainingData
 
@@ -45,4 +46,6 @@ def fit_last_phase(cfg: CfgNode, model: GeneralizedRCNN, data: TrainingData) -> 
     assert parts.refiner is not None
     heads.refiner.load_state_dict(parts.refiner.state_dict())
     heads.postprocessor.load_state_dict(parts.postprocessor.state_dict())
+    if validation:
+        logger.info("The parts are compared with every score above %g kept.", THRESHOLD)
     log_choice(parts)

@@ -14,7 +14,7 @@ from ..evaluation.evaluator import Results, box_ap, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
 from .filter_fitting import highest_threshold
-from .frozen_detector import THRESHOLD, FrozenDetector, View, postprocessed, random_views
+from .frozen_detector import FrozenDetector, View, postprocessed, random_views
 from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
@@ -215,8 +215,6 @@ def log_choice(parts: Parts) -> None:
     }
     if parts.filter_threshold == 0:
         del titles["filter"]
-    if parts.results:
-        logger.info("The parts are compared with every score above %g kept.", THRESHOLD)
     for name, title in titles.items():
         verdict = "Kept" if name in parts.kept else "No gain from"
         if name in parts.results:
