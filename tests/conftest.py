@@ -79,6 +79,7 @@ def kernels(request, monkeypatch):
     """The paths that each kind of hardware takes, whatever this machine has."""
     monkeypatch.setattr("torch.backends.mkldnn.enabled", request.param.startswith("AVX"))
     monkeypatch.setattr("relation_rcnn.kernels.onednn.AVX512", request.param == "AVX-512")
+    monkeypatch.setattr("relation_rcnn.kernels.onednn.is_intel", lambda: False)
     monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_CHANNELS", 8)  # test models are narrow
     monkeypatch.setattr("relation_rcnn.speed.winograd.MIN_PIXELS", 50)
 

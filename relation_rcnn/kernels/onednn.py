@@ -1,6 +1,7 @@
 """oneDNN's convolution, through the operators that `torch.compile` emits, with no compilation."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ KEPT_SIZES = 64
 OPERATORS = torch.ops.mkldnn
 # With AVX2 alone, MKL's products are as fast as oneDNN's, and their gradients twice as fast.
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
+def is_intel() -> bool:
+    """Whether Linux says that the CPU is Intel's. Only there does MKL make full use of AVX-512."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and b"GenuineIntel" in info.read_bytes()
 
 
 def has_native_bfloat16() -> bool:

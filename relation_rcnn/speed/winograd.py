@@ -60,8 +60,8 @@ def is_plain_3x3(conv: nn.Conv2d) -> bool:
 def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` takes these, and is faster than oneDNN."""
     return (
-        not onednn.AVX512  # the products here are MKL's
-        and onednn.runs_in_float32(x)
+        onednn.runs_in_float32(x)
+        and (not onednn.AVX512 or onednn.is_intel())  # the products here are MKL's
         and weight.dtype == x.dtype
         and x.dim() == 4
         and min(weight.shape[:2]) >= MIN_CHANNELS

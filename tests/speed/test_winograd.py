@@ -104,11 +104,18 @@ def test_other_layers_and_inputs_do_not(settings, size, convolve):
     assert not convolve.called
 
 
-def test_nor_does_autocast_or_a_trace_or_avx512(convolve, monkeypatch):
+def test_nor_does_autocast_or_a_trace(convolve):
     conv, x = accelerate(wide()), torch.randn(LARGE)
     with torch.autocast("cpu"):
         assert conv(x).dtype == torch.bfloat16
     torch.jit.trace(conv, x, check_trace=False)
-    monkeypatch.setattr(onednn, "AVX512", True)
-    conv(x)
     assert not convolve.called
+
+
+@pytest.mark.parametrize("intel", [False, True])
+def test_with_avx512_only_an_intel_cpu_takes_it(intel, convolve, monkeypatch):
+    monkeypatch.setattr(onednn, "AVX512", True)
+    monkeypatch.setattr(onednn, "is_intel", lambda: intel)
+    conv, x = wide(), torch.randn(LARGE)
+    assert_near(accelerate(copy.deepcopy(conv))(x), conv(x), 1e-5)
+    assert convolve.called == intel
