@@ -73,7 +73,7 @@ class RelatedRefiner(BoxRefiner):
 def examples(refiner: BoxRefiner, detector: FrozenDetector, views: Sequence[View]) -> list[Example]:
     """What the fitted refiner gives for each view's boxes."""
     result = []
-    for (_, predictions, target), image in detector.outputs(views, "Refining", refine=False):
+    for (_, predictions, target, _), image in detector.outputs(views, "Refining", refine=False):
         boxes, objects = least_covered(predictions, refiner.threshold).boxes, target.gt_boxes.tensor
         if len(objects) and (target_offsets(boxes, objects)[1] > MIN_IOU).any():
             with detector.backend.context():

@@ -1,6 +1,6 @@
 """Estimating how high the proposal filter's threshold may be, from what a detector found."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from ..inference.proposal_count import LOWEST_CHANCE
 from ..layers.boxes import iou
 from ..layers.predictions import Detections, Predictions
+from ..layers.proposal_filter import ProposalFilter
+from .frozen_detector import CachedPredictions
 
 LOST_SHARE = 0.01  # of the detections' worth, at most
 UNSEEN = 0.25  # the worth of a detection that other images may hold under any threshold
@@ -33,6 +35,21 @@ def highest_threshold(images: Iterable[tuple[Predictions, Detections]]) -> float
     objectness, worth = table[:, table[0].argsort()]
     dropped = objectness[worth.cumsum(0) + UNSEEN <= LOST_SHARE * worth.sum()]
     return min(float(dropped[-1]), MAX_THRESHOLD) if len(dropped) else 0.0
+
+
+def filtered(cache: Iterable[CachedPredictions], threshold: float) -> Iterator[CachedPredictions]:
+    """Predictions that were cached with no filter, less the rows that this threshold would drop.
+
+    It estimates what the detector would give: the dropped rows were keys in the relation modules,
+    and had a part in which boxes were refined.
+    """
+    module = ProposalFilter()
+    module.threshold.fill_(threshold)
+    for image in cache:
+        logits, rows = image.objectness, image.predictions
+        if logits is not None and rows.objectness is not None and len(logits):
+            rows = rows.take(rows.objectness >= logits[module(logits)].min())
+        yield image._replace(predictions=rows)
 
 
 def _best_objectness(predictions: Predictions, found: Detections) -> Tensor:

@@ -44,6 +44,7 @@ class CachedPredictions(NamedTuple):
     record: dict[str, Any]
     predictions: Predictions
     target: Instances  # the labels, in the model's input coordinates
+    objectness: Tensor | None = None  # the logits of all proposals, also of rows that were left out
 
 
 def random_views(records: Sequence[dict[str, Any]], count: int, cfg: CfgNode) -> list[View]:
@@ -114,9 +115,11 @@ class FrozenDetector:
     ) -> list[CachedPredictions]:
         """The predictions for as many of the views as fit in MAX_BYTES, on the CPU."""
         cache, size = [], 0
-        for (record, predictions, target), _ in self.outputs(views, title, refine=refine):
-            predictions = predictions.take(predictions.scores.amax(dim=1) > THRESHOLD).to("cpu")
-            cache.append(CachedPredictions(record, predictions, target.to("cpu")))
+        for image, _ in self.outputs(views, title, refine=refine):
+            rows = image.predictions.to("cpu")
+            predictions = rows.take(rows.scores.amax(dim=1) > THRESHOLD)
+            target = image.target.to("cpu")
+            cache.append(CachedPredictions(image.record, predictions, target, rows.objectness))
             size += sum(field.nbytes for field in predictions if field is not None)
             if size > MAX_BYTES:
                 break

@@ -3,8 +3,9 @@
 import copy
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
@@ -13,8 +14,8 @@ from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Results, box_ap, summary
 from ..modeling import BoxRefiner, LearnedNMS, PostProcessor, SoftNMS
 from ..modeling.roi_heads import feature_dim
-from .filter_fitting import highest_threshold
-from .frozen_detector import FrozenDetector, View, postprocessed, random_views
+from .filter_fitting import filtered, highest_threshold
+from .frozen_detector import THRESHOLD, FrozenDetector, View, postprocessed, random_views
 from .nms_fitting import fit_learned_nms, with_rivals
 from .refiner_fitting import fit_refiner, fit_step_size
 from .validator import Validator, without_classes
@@ -129,6 +130,7 @@ class PartFitter:
 
         The estimated threshold is halved, and in the end 0 is tried, until no task loses more than
         FILTER_TOLERANCE to the filter and the model is still as good as the one that was given.
+        The detector runs again only for a threshold that passes on the cached predictions.
         """
         parts, validate = self.parts, self.validate
         if validate is None or parts.filter_threshold is None:
@@ -144,20 +146,30 @@ class PartFitter:
             thresholds.append(0.0)
         if not thresholds:
             return
-        unfiltered, unfiltered_as_it_runs = score(), score(None)
+        cache = validate.whole_cache(parts.refiner)
+        bounds = {
+            THRESHOLD: (score(THRESHOLD), parts.results["before"]),
+            None: (score(None), self._as_given),
+        }
+
+        def holds(results: Callable[[float | None], Results]) -> bool:
+            """Whether no AP is lost, with every score kept and with the model's own threshold."""
+            for lowest, (unfiltered, given) in bounds.items():
+                found = results(lowest)
+                if _loses(found, unfiltered, FILTER_TOLERANCE) or _loses(found, given):
+                    return False
+            return True
+
         for threshold in thresholds:
+            if cache and threshold:
+                rows = list(filtered(cache, threshold))
+                if not holds(partial(validate.on_cache, rows, parts.postprocessor)):
+                    continue
             validate.use_filter(threshold)
-            found = parts.results["filter"] = score()
-            if _loses(found, unfiltered, FILTER_TOLERANCE) or _loses(
-                found, parts.results["before"]
-            ):
-                continue
-            found_as_it_runs = score(None)
-            if not (
-                _loses(found_as_it_runs, unfiltered_as_it_runs, FILTER_TOLERANCE)
-                or _loses(found_as_it_runs, self._as_given)
-            ):
-                parts.results["after"], parts.filter_threshold = found, threshold
+            scored = lru_cache(score)
+            parts.results["filter"] = scored(THRESHOLD)
+            if holds(scored):
+                parts.results["after"], parts.filter_threshold = scored(THRESHOLD), threshold
                 parts.kept.add("filter")
                 return
         validate.use_filter(parts.filter_threshold)

@@ -52,7 +52,9 @@ def fit_step_size(refiner: BoxRefiner, detector: FrozenDetector, views: Sequence
     better than either.
     """
     totals = torch.zeros(len(STEP_SIZES))
-    for (_, predictions, target), features in detector.outputs(views, "Validating", refine=False):
+    for (_, predictions, target, _), features in detector.outputs(
+        views, "Validating", refine=False
+    ):
         objects = target.gt_boxes.tensor
         if not len(objects) or not len(predictions.scores):
             continue

@@ -40,19 +40,28 @@ class Validator:
         threshold: float | None = THRESHOLD,
     ) -> Results:
         """The evaluator's dictionary, for final scores above `threshold` (None: its own)."""
-        postprocessor = copy.deepcopy(postprocessor)
-        if threshold is not None:
-            postprocessor.score_threshold = threshold
-        boxes_only = not (self._cfg.MODEL.MASK_ON or self._cfg.MODEL.KEYPOINT_ON)
-        if (
-            boxes_only
-            and not self._tiled
-            and len(cache := self.predictions(refiner)) == len(self.views)
-        ):
-            return score(self.evaluator, detections_in(cache, postprocessor, self._cfg))
+        if cache := self.whole_cache(refiner):
+            return self.on_cache(cache, postprocessor, threshold)
         self._detector.use_refiner(refiner)
-        self._detector.use_postprocessor(postprocessor)
+        self._detector.use_postprocessor(_keeping(postprocessor, threshold))
         return score_detector(self.evaluator, self._detector.detector, self.evaluator.split)
+
+    def on_cache(
+        self,
+        cache: list[CachedPredictions],
+        postprocessor: PostProcessor,
+        threshold: float | None = THRESHOLD,
+    ) -> Results:
+        """The same dictionary, from each image's predictions in `cache`."""
+        found = detections_in(cache, _keeping(postprocessor, threshold), self._cfg)
+        return score(self.evaluator, found)
+
+    def whole_cache(self, refiner: BoxRefiner | None) -> list[CachedPredictions] | None:
+        """As `predictions`, or None if scoring needs more: masks, keypoints, tiles or images."""
+        if self._cfg.MODEL.MASK_ON or self._cfg.MODEL.KEYPOINT_ON or self._tiled:
+            return None
+        cache = self.predictions(refiner)
+        return cache if len(cache) == len(self.views) else None
 
     def predictions(self, refiner: BoxRefiner | None) -> list[CachedPredictions]:
         """The cached predictions behind this refiner. The detector runs once for each refiner."""
@@ -71,6 +80,14 @@ class Validator:
         """Fit its confidences to these images: two numbers."""
         cache = list(without_classes(self.predictions(refiner), self._unlabelled))
         postprocessor.calibrate([i.predictions for i in cache], [i.target for i in cache])
+
+
+def _keeping(postprocessor: PostProcessor, threshold: float | None) -> PostProcessor:
+    """A copy that keeps the final scores above `threshold`, or above its own if that is None."""
+    postprocessor = copy.deepcopy(postprocessor)
+    if threshold is not None:
+        postprocessor.score_threshold = threshold
+    return postprocessor
 
 
 def without_classes(

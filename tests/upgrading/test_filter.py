@@ -1,17 +1,21 @@
 """The proposal filter: what it drops, how it is fitted, and when its fit is undone."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from support import SMALL_INPUT, TINY, photo, run
+from support import ROOT, SMALL_INPUT, TINY, photo, run
 
 from relation_rcnn import Detector
+from relation_rcnn.checkpoints.building import load_model
 from relation_rcnn.checkpoints.format import read_checkpoint
+from relation_rcnn.checkpoints.settings import Settings
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.layers.proposal_filter import BLOCK, ProposalFilter
 from relation_rcnn.upgrading import filter_fitting, learned_parts
+from relation_rcnn.upgrading.frozen_detector import FrozenDetector, View
 
 THRESHOLD = "roi_heads.proposal_filter.threshold"
 
@@ -66,9 +70,30 @@ def test_the_estimate_spares_objects_that_only_a_weak_proposal_finds():
     assert filter_fitting.highest_threshold([]) == 0
 
 
-@pytest.mark.parametrize(("highest_safe", "expected"), [(0.015, 0.0125), (0.01, 0)])
-def test_upgrade_lowers_a_threshold_that_loses_ap(
-    trained, shapes, tmp_path, monkeypatch, highest_safe, expected
+def test_filtering_a_stock_heads_cache_gives_what_the_detector_does():
+    opts = ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "float32"]
+    cfg, model, names = load_model(Settings.for_weights(None, None, opts))
+    head = model.roi_heads.box_head
+    for weight in (*head.relations.parameters(), *head.contrast.parameters()):
+        weight.data.zero_()
+    detector, (height, width, _) = FrozenDetector(cfg, model, names), photo("astronaut").shape
+    path = ROOT / "demo/images/astronaut.jpg"
+    views = [View({"file_name": path, "height": height, "width": width, "annotations": []})]
+    detector.use_refiner(None)
+    detector.use_filter(0)
+    whole, counts = detector.cache(views, ""), set()
+    for threshold in (0.001, 0.02, 0.5):
+        detector.use_filter(threshold)
+        (found,) = filter_fitting.filtered(whole, threshold)
+        (expected,) = detector.cache(views, "")
+        torch.testing.assert_close(found.predictions, expected.predictions, atol=0.01, rtol=0)
+        counts.add(len(found.predictions.scores))
+    assert len(counts) > 1
+
+
+@pytest.mark.parametrize(("highest_safe", "expected", "runs"), [(0.015, 0.0125, 2), (0.01, 0, 1)])
+def test_upgrade_lowers_a_threshold_that_loses_ap_without_detecting_again(
+    trained, shapes, tmp_path, monkeypatch, highest_safe, expected, runs
 ):
     monkeypatch.setattr(learned_parts, "highest_threshold", lambda images: 0.4)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
@@ -79,8 +104,12 @@ def test_upgrade_lowers_a_threshold_that_loses_ap(
         lambda self, logits: 1 if self.threshold > highest_safe else len(logits),
     )
     flags = "--data", shapes, "--weights", trained / "model_final.pth"
-    assert run("upgrade", *flags, "--output", tmp_path) == 0
+    with patch.object(
+        FrozenDetector, "cache", autospec=True, side_effect=FrozenDetector.cache
+    ) as spy:
+        assert run("upgrade", *flags, "--output", tmp_path) == 0
     assert threshold_in(tmp_path) == pytest.approx(expected)
+    assert spy.call_count == runs
 
 
 def test_a_second_upgrade_mends_a_threshold_that_no_longer_suits(
