@@ -16,7 +16,7 @@ AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 @cache
 def is_intel() -> bool:
-    """Whether Linux says that the CPU is Intel's. Only there does MKL make full use of AVX-512."""
+    """Whether Linux says that the CPU is Intel's. MKL makes full use of AVX-512 only on those."""
     info = Path("/proc/cpuinfo")
     return info.exists() and b"GenuineIntel" in info.read_bytes()
 

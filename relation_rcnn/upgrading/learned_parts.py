@@ -27,6 +27,7 @@ REFINER_VIEWS, NMS_VIEWS = 0.8, 0.5  # for each step
 MAX_VIEWS_OF_AN_IMAGE = 6
 STEP_SIZE_VIEWS = 100  # validation images, at most
 FILTER_HALVINGS, FILTER_TOLERANCE = 5, 0.2  # the second in AP, which any change moves by as much
+SLACK = 0.1  # in AP: how much more a threshold may lose on cached predictions, which only estimate
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Parts:
     Attributes:
         filter_threshold: the proposal filter's, or None if the model has none.
         results: the validation results "before" and "after", and those of each part tried:
-            "refiner", then "fitted" and "unfitted" for the learned NMS, then "filter".
+            "refiner", then "fitted" and "unfitted" for the learned NMS, then "filter", unless
+            the cached predictions ruled out every threshold.
         kept: the names of those tried that are in "after".
     """
 
@@ -130,7 +132,7 @@ class PartFitter:
 
         The estimated threshold is halved, and in the end 0 is tried, until no task loses more than
         FILTER_TOLERANCE to the filter and the model is still as good as the one that was given.
-        The detector runs again only for a threshold that passes on the cached predictions.
+        Where cached predictions suffice, the detector runs only for thresholds that pass there.
         """
         parts, validate = self.parts, self.validate
         if validate is None or parts.filter_threshold is None:
@@ -147,26 +149,25 @@ class PartFitter:
         if not thresholds:
             return
         cache = validate.whole_cache(parts.refiner)
-        bounds = {
-            THRESHOLD: (score(THRESHOLD), parts.results["before"]),
-            None: (score(None), self._as_given),
-        }
+        given = {THRESHOLD: parts.results["before"], None: self._as_given}
+        unfiltered = {lowest: score(lowest) for lowest in given}
 
-        def holds(results: Callable[[float | None], Results]) -> bool:
-            """Whether no AP is lost, with every score kept and with the model's own threshold."""
-            for lowest, (unfiltered, given) in bounds.items():
-                found = results(lowest)
-                if _loses(found, unfiltered, FILTER_TOLERANCE) or _loses(found, given):
-                    return False
-            return True
+        def holds(results: Callable[[float | None], Results], slack: float = 0.0) -> bool:
+            """Whether the AP holds, with every score kept and with the model's own threshold."""
+            return not any(
+                _loses(results(lowest), unfiltered[lowest], FILTER_TOLERANCE + slack)
+                or _loses(results(lowest), given[lowest], slack)
+                for lowest in given
+            )
+
+        def estimate(threshold: float, lowest: float | None) -> Results:
+            return validate.on_cache(filtered(cache or [], threshold), parts.postprocessor, lowest)
 
         for threshold in thresholds:
-            if cache and threshold:
-                rows = list(filtered(cache, threshold))
-                if not holds(partial(validate.on_cache, rows, parts.postprocessor)):
-                    continue
+            if cache and threshold and not holds(lru_cache(partial(estimate, threshold)), SLACK):
+                continue
             validate.use_filter(threshold)
-            scored = lru_cache(score)
+            scored = lru_cache(score) if threshold else unfiltered.__getitem__
             parts.results["filter"] = scored(THRESHOLD)
             if holds(scored):
                 parts.results["after"], parts.filter_threshold = scored(THRESHOLD), threshold

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..data.named_splits import Photos, Split
 from ..evaluation.evaluator import Evaluator, Results, score, score_detector
@@ -48,7 +48,7 @@ class Validator:
 
     def on_cache(
         self,
-        cache: list[CachedPredictions],
+        cache: Iterable[CachedPredictions],
         postprocessor: PostProcessor,
         threshold: float | None = THRESHOLD,
     ) -> Results:

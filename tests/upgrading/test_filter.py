@@ -91,10 +91,16 @@ def test_filtering_a_stock_heads_cache_gives_what_the_detector_does():
     assert len(counts) > 1
 
 
-@pytest.mark.parametrize(("highest_safe", "expected", "runs"), [(0.015, 0.0125, 2), (0.01, 0, 1)])
-def test_upgrade_lowers_a_threshold_that_loses_ap_without_detecting_again(
-    trained, shapes, tmp_path, monkeypatch, highest_safe, expected, runs
+@pytest.mark.parametrize(
+    ("highest_safe", "misled", "expected", "runs"),
+    [(0.015, False, 0.0125, 2), (0.01, False, 0, 1), (0.015, True, 0.0125, 7), (0.01, True, 0, 8)],
+)
+def test_upgrade_lowers_a_threshold_that_loses_ap(
+    trained, shapes, tmp_path, monkeypatch, highest_safe, misled, expected, runs
 ):
+    """The detector runs again only where the cached predictions show no loss, and it decides."""
+    if misled:
+        monkeypatch.setattr(learned_parts, "filtered", lambda cache, threshold: cache)
     monkeypatch.setattr(learned_parts, "highest_threshold", lambda images: 0.4)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_refiner", lambda self: None)
     monkeypatch.setattr(learned_parts.PartFitter, "fit_learned_nms", lambda self: None)

@@ -5,7 +5,7 @@ Neighbouring pixels are alike, so the error of an output is mostly the sum of it
 
 import numpy as np
 
-# Without VNNI, x86 adds each two products in 16 bits, where weights past this many steps saturate.
+# Without VNNI, x86 adds pairs of products in 16 bits, where weights past this many steps saturate.
 STEPS = 64
 
 
