@@ -1,6 +1,6 @@
 """Whole commands with default settings, start-up included: python -m benchmarks.commands --data DIR
 
-DIR is the dataset to train on. It takes 12 minutes on two cores with bfloat16.
+DIR is the dataset to train on. It takes 40 minutes on two cores with AVX2.
 """
 
 import argparse
