@@ -54,7 +54,7 @@ def test_the_fitted_network_does_not_collapse_to_ranking_alone(seed):
     start, cache = LearnedNMS(feature_dim=8, pretrained=seed == 0), [*map(simulated, range(40))]
     with seeded(seed):
         fitted = fit_learned_nms(start, cache, 80)
-    for _, predictions, target in map(simulated, range(100, 108)):
+    for _, predictions, target, _ in map(simulated, range(100, 108)):
         found = fitted(predictions)
         assert int((found.scores > 0.5).sum()) == len(target)
         assert (box_iou(target.gt_boxes.tensor, found.boxes[: len(target)]).amax(dim=1) > 0.7).all()
