@@ -116,10 +116,10 @@ class FrozenDetector:
         """The predictions for as many of the views as fit in MAX_BYTES, on the CPU."""
         cache, size = [], 0
         for image, _ in self.outputs(views, title, refine=refine):
-            rows = image.predictions.to("cpu")
-            predictions = rows.take(rows.scores.amax(dim=1) > THRESHOLD)
-            target = image.target.to("cpu")
-            cache.append(CachedPredictions(image.record, predictions, target, rows.objectness))
+            rows, target = image.predictions, image.target.to("cpu")
+            predictions = rows.take(rows.scores.amax(dim=1) > THRESHOLD).to("cpu")
+            logits = None if rows.objectness is None else rows.objectness.cpu()
+            cache.append(CachedPredictions(image.record, predictions, target, logits))
             size += sum(field.nbytes for field in predictions if field is not None)
             if size > MAX_BYTES:
                 break

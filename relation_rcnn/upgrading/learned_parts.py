@@ -154,17 +154,19 @@ class PartFitter:
 
         def holds(results: Callable[[float | None], Results], slack: float = 0.0) -> bool:
             """Whether the AP holds, with every score kept and with the model's own threshold."""
-            return not any(
-                _loses(results(lowest), unfiltered[lowest], FILTER_TOLERANCE + slack)
-                or _loses(results(lowest), given[lowest], slack)
-                for lowest in given
-            )
+            for lowest in given:
+                found = results(lowest)
+                if _loses(found, unfiltered[lowest], FILTER_TOLERANCE + slack):
+                    return False
+                if _loses(found, given[lowest], slack):
+                    return False
+            return True
 
         def estimate(threshold: float, lowest: float | None) -> Results:
             return validate.on_cache(filtered(cache or [], threshold), parts.postprocessor, lowest)
 
         for threshold in thresholds:
-            if cache and threshold and not holds(lru_cache(partial(estimate, threshold)), SLACK):
+            if cache and threshold and not holds(partial(estimate, threshold), SLACK):
                 continue
             validate.use_filter(threshold)
             scored = lru_cache(score) if threshold else unfiltered.__getitem__
