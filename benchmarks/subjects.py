@@ -9,9 +9,10 @@ from torch import Tensor
 
 from relation_rcnn import export
 from relation_rcnn.checkpoints.building import load_model
-from relation_rcnn.checkpoints.format import read_checkpoint, write_checkpoint
+from relation_rcnn.checkpoints.format import write_checkpoint
 from relation_rcnn.checkpoints.keywords import as_opts
 from relation_rcnn.checkpoints.settings import Settings
+from relation_rcnn.checkpoints.unknown_keys import flatten
 from relation_rcnn.layers.predictions import Predictions
 from relation_rcnn.paths import FPN
 
@@ -33,8 +34,8 @@ def config(file: str | None, weights: str | None, settings: dict[str, Any]) -> C
 def input_settings(r50: str) -> dict[str, Any]:
     """Where the benchmarks' R50-FPN differs from the model zoo's: its normalisation and stride."""
     keys = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1", "INPUT.FORMAT"
-    trained = read_checkpoint(r50)
-    return {key: trained.stored(key) for key in keys}
+    trained = flatten(config(None, r50, {}))
+    return {key: trained[key] for key in keys}
 
 
 def with_every_part(upgraded_r50: str, path: Path) -> str:
